@@ -1,0 +1,1 @@
+"""Latency prediction: a physical prior, perf tables, and the timings so far. No torch."""

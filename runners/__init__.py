@@ -1,0 +1,1 @@
+"""The NVFP4 format, and one runner for each backend."""

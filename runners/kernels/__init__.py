@@ -1,0 +1,1 @@
+"""Our CuTe DSL kernels. Only the compiler's worker processes import these modules."""

@@ -1,0 +1,28 @@
+"""How a kernel divides its work: all that the predictor knows about a tactic."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """None means unknown. Tiles are per CTA, and "m" runs along tokens even when swapped."""
+
+    tile_m: int | None = None
+    tile_n: int | None = None
+    tile_k: int | None = None
+    cluster_m: int | None = None
+    cluster_n: int | None = None
+    split_k: int | None = None
+    stages: int | None = None
+    warps: int | None = None
+    swizzle: int | None = None
+    raster_m: bool | None = None
+    swap_ab: bool | None = None  # The weights are the MMA's first operand.
+    two_cta: bool | None = None  # Two SMs share each MMA.
+    prefetch: bool | None = None
+    persistent: bool | None = None
+    tensor_cores: bool | None = None  # False for a kernel on the CUDA cores.
+    # An earlier kernel writes this operand out in 16 bits, and the GEMM reads that copy.
+    predecode_act: bool | None = None
+    predecode_weight: bool | None = None
+    list_position: int | None = None  # Rank in the library's own heuristic order.
