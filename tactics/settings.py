@@ -1,0 +1,39 @@
+"""The one place that reads our environment variables. Each call reads them afresh."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+
+def cache_dir() -> Path:
+    """AUTOTUNE_MODEL_CACHE_DIR, or the user's own cache folder."""
+    return _folder("AUTOTUNE_MODEL_CACHE_DIR") or user_cache_path("autotune-model")
+
+
+def winners_dir() -> Path:
+    return cache_dir() / "winners"
+
+
+def timings_dir() -> Path:
+    return cache_dir() / "timings"
+
+
+def kernels_dir() -> Path:
+    """Where kernels compiled on demand are kept."""
+    return cache_dir() / "kernels"
+
+
+def precompiled_kernel_dir() -> Path | None:
+    """AUTOTUNE_MODEL_KERNEL_DIR: a folder written by ``autotune-model compile``."""
+    return _folder("AUTOTUNE_MODEL_KERNEL_DIR")
+
+
+def strict() -> bool:
+    """AUTOTUNE_MODEL_STRICT=1: a GEMM that no warm-up covered is an error."""
+    return os.environ.get("AUTOTUNE_MODEL_STRICT") == "1"
+
+
+def _folder(variable: str) -> Path | None:
+    value = os.environ.get(variable)
+    return Path(value).expanduser() if value else None
