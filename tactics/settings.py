@@ -5,6 +5,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from autotune_model.tactics.candidate import TimingMode
+
 
 def cache_dir() -> Path:
     """AUTOTUNE_MODEL_CACHE_DIR, or the user's own cache folder."""
@@ -32,6 +34,11 @@ def precompiled_kernel_dir() -> Path | None:
 def strict() -> bool:
     """AUTOTUNE_MODEL_STRICT=1: a GEMM that no warm-up covered is an error."""
     return os.environ.get("AUTOTUNE_MODEL_STRICT") == "1"
+
+
+def timing_mode() -> TimingMode:
+    """AUTOTUNE_MODEL_EAGER=1: tune for, and serve, a model that runs without CUDA graphs."""
+    return "eager" if os.environ.get("AUTOTUNE_MODEL_EAGER") == "1" else "graph_cold"
 
 
 def _folder(variable: str) -> Path | None:
