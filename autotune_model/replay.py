@@ -1,0 +1,142 @@
+"""Tuning without a GPU: a recorded sweep answers the real search, and shows what it missed."""
+
+import logging
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune_model.cost_models.tables import Table
+from autotune_model.search import Outcome, Search
+from autotune_model.tactics.candidate import Candidate, Tactic
+from autotune_model.tactics.device import Device
+from autotune_model.tactics.errors import InputError, TacticFailedError
+from autotune_model.tactics.known_devices import KNOWN_DEVICES, known_device
+from autotune_model.tactics.problem import Problem
+
+logger = logging.getLogger(__name__)
+
+# The largest M of each range over which regret is also reported apart.
+TOKEN_RANGES = {"decode": 16, "middle": 256, "prefill": float("inf")}
+
+
+class Recording:
+    """A sweep of one GPU in one timing mode. It remembers what its benches have compiled."""
+
+    def __init__(self, sweep: Table) -> None:
+        conditions = {(contest.device_name, contest.timing_mode) for contest in sweep.contests}
+        if len(conditions) != 1:
+            found = ", ".join(f"{name} ({mode})" for name, mode in sorted(conditions)) or "no rows"
+            raise InputError(f"a sweep must hold one GPU in one timing mode, but has {found}")
+        self.sweep = sweep
+        device_name, self.timing_mode = conditions.pop()
+        self.device = recorded_device(device_name)
+        self.compiled: set[str] = set()
+        self._rows: dict[Problem, dict[Tactic, int]] = {}
+        tactics = [candidate.tactic for candidate in sweep.candidates]
+        of_contest = [self._rows.setdefault(contest.problem, {}) for contest in sweep.contests]
+        pairs = zip(sweep.contest_of_row.tolist(), sweep.candidate_of_row.tolist(), strict=True)
+        for row, (contest, candidate) in enumerate(pairs):
+            of_contest[contest].setdefault(tactics[candidate], row)
+
+    def problems(self) -> list[Problem]:
+        """Shape by shape in the file's order, each in ascending M."""
+        shapes: dict[Problem, list[Problem]] = {}
+        for problem in self._rows:
+            shapes.setdefault(replace(problem, m=0), []).append(problem)
+        return [problem for problems in shapes.values() for problem in sorted(problems)]
+
+    def candidates(self, problem: Problem) -> list[Candidate]:
+        """In an order of their own, since a file may be sorted by latency."""
+        numbers = self.sweep.candidate_of_row[list(self._rows[problem].values())].tolist()
+        texts, candidates = self.sweep.sub_tactic_texts, self.sweep.candidates
+        numbers.sort(key=lambda number: (candidates[number].backend, texts[number]))
+        return [candidates[number] for number in numbers]
+
+    def bench(self, problem: Problem) -> "ReplayBench":
+        return ReplayBench(self, problem)
+
+    def row(self, problem: Problem, candidate: Candidate) -> int:
+        try:
+            return self._rows[problem][candidate.tactic]
+        except KeyError:
+            raise TacticFailedError(f"{candidate.tactic} was not recorded for {problem}") from None
+
+    def latency_us(self, problem: Problem, candidate: Candidate) -> float:
+        return float(self.sweep.latency_us[self.row(problem, candidate)])
+
+    def best_us(self, problem: Problem) -> float:
+        return float(self.sweep.latency_us[list(self._rows[problem].values())].min())
+
+    def regret(self, problem: Problem, candidate: Candidate) -> float:
+        return self.latency_us(problem, candidate) / self.best_us(problem) - 1
+
+    def label(self, problem: Problem, candidate: Candidate) -> tuple[str, str]:
+        """The tactic as the file spells it."""
+        number = self.sweep.candidate_of_row[self.row(problem, candidate)]
+        return candidate.backend, self.sweep.sub_tactic_texts[number]
+
+
+@dataclass(frozen=True)
+class ReplayBench:
+    recording: Recording
+    problem: Problem
+
+    def is_compiled(self, candidate: Candidate) -> bool:
+        return candidate.compile_key is None or candidate.compile_key in self.recording.compiled
+
+    def compile_ahead(self, candidates: Sequence[Candidate]) -> None:
+        """A recording has nothing to wait for."""
+
+    def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
+        recorded = self.recording.sweep.measurement(self.recording.row(self.problem, candidate))
+        self._compile(candidate)
+        samples = recorded.samples_us
+        # The latency column is the truth; samples add only its spread.
+        if samples and None not in samples and statistics.median(samples) == recorded.latency_us:
+            return samples
+        return (recorded.latency_us,)
+
+    def check(self, candidate: Candidate) -> bool:
+        """Only tactics that matched the reference are recorded."""
+        self.recording.row(self.problem, candidate)
+        self._compile(candidate)
+        return True
+
+    def _compile(self, candidate: Candidate) -> None:
+        if candidate.compile_key is not None:
+            self.recording.compiled.add(candidate.compile_key)
+
+
+def recorded_device(name: str) -> Device:
+    """A table holds only a GPU's name. For an unknown one, timings must correct a stand-in."""
+    device = known_device(name)
+    if device is None:
+        device = replace(KNOWN_DEVICES[0], name=name)
+        logger.warning("%r is unknown; starting from the facts of %s", name, KNOWN_DEVICES[0].name)
+    return device
+
+
+def replay(recording: Recording, search: Search) -> list[Outcome]:
+    """Tune every problem of the recording, as one warm-up."""
+    return [
+        search.tune(problem, recording.candidates(problem), recording.bench(problem))
+        for problem in recording.problems()
+    ]
+
+
+def regret_percent(regrets: Sequence[float]) -> dict[str, float]:
+    percent = 100 * np.asarray(regrets)
+    return {
+        "mean": float(percent.mean()),
+        "p95": float(np.percentile(percent, 95)),
+        "worst": float(percent.max()),
+    }
+
+
+def compiled_candidates(outcomes: Sequence[Outcome]) -> set[Candidate]:
+    """The distinct tactics timed or chosen, of those that need compiling."""
+    used = {outcome.chosen for outcome in outcomes}
+    used |= {timing.candidate for outcome in outcomes for timing in outcome.measurements}
+    return {candidate for candidate in used if candidate.compile_key is not None}

@@ -1,0 +1,125 @@
+"""The columns of a perf table, and the checks that a file must pass."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow as pa
+
+from autotune_model.tactics.candidate import TimingMode
+from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.measurement import Measurement
+
+FORMAT_KEY = b"autotune_model.perf_table"
+FORMAT_VERSION = b"1"
+MAX_DIMENSION = 2**31 - 1
+
+GEOMETRY_COLUMNS = tuple(field.name for field in fields(Geometry))
+FLAG_COLUMNS = frozenset(f.name for f in fields(Geometry) if bool in get_args(f.type))
+REQUIRED_COLUMNS = ("device", "dtype", "m", "n", "k", "backend", "sub_tactic", "latency_us")
+# What a missing column, or a null in it, stands for.
+DEFAULTS: dict[str, Any] = {
+    "op": "gemm",
+    "output_dtype": "bfloat16",
+    "groups": 1,
+    "form": "",
+    "timing_mode": "graph_cold",
+    "family": "",
+    "version": "",
+    "compile_s": 0.0,
+}
+SCHEMA = pa.schema(
+    [
+        *((name, pa.string()) for name in ("device", "op", "dtype", "output_dtype", "form")),
+        *((name, pa.int64()) for name in ("m", "n", "k", "groups")),
+        *((name, pa.string()) for name in ("backend", "sub_tactic", "family", "version")),
+        *((name, pa.int32()) for name in GEOMETRY_COLUMNS),
+        ("timing_mode", pa.string()),
+        ("latency_us", pa.float64()),
+        ("samples_us", pa.list_(pa.float64())),
+        ("compile_key", pa.string()),
+        ("compile_s", pa.float64()),
+    ],
+    metadata={FORMAT_KEY: FORMAT_VERSION},
+)
+
+_MAY_BE_ZERO = FLAG_COLUMNS | {"list_position", "swizzle", "stages", "compile_s"}
+
+
+def rows_of(measurements: Sequence[Measurement]) -> pa.Table:
+    return pa.Table.from_pylist([_row(measurement) for measurement in measurements], SCHEMA)
+
+
+def _row(measurement: Measurement) -> dict[str, object]:
+    problem, candidate = measurement.problem, measurement.candidate
+    geometry = {name: getattr(candidate.geometry, name) for name in GEOMETRY_COLUMNS}
+    return {
+        "device": measurement.device_name,
+        **{name: getattr(problem, name) for name in ("op", "dtype", "output_dtype", "groups")},
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "form": ",".join(problem.form),
+        "backend": candidate.backend,
+        "sub_tactic": repr(candidate.sub_tactic),
+        "family": candidate.family,
+        "version": candidate.version,
+        **{name: None if value is None else int(value) for name, value in geometry.items()},
+        "timing_mode": measurement.timing_mode,
+        "latency_us": measurement.latency_us,
+        "samples_us": list(measurement.samples_us),
+        "compile_key": candidate.compile_key,
+        "compile_s": measurement.compile_s,
+    }
+
+
+def checked_rows(rows: pa.Table, source: str) -> pa.Table:
+    """The known columns of ``rows`` in the schema's types. Raises InputError on a bad value."""
+    missing = [name for name in REQUIRED_COLUMNS if name not in rows.column_names]
+    if missing:
+        raise InputError(f"{source}: missing column {', '.join(missing)}")
+    columns = {}
+    for field in SCHEMA:
+        if rows.column_names.count(field.name) > 1:
+            raise InputError(f"{source}: column {field.name} appears twice")
+        if field.name in rows.column_names:
+            columns[field.name] = _converted(rows[field.name], field, source)
+            _check_values(columns[field.name], field.name, source)
+    return pa.table(columns)
+
+
+def _converted(column: pa.ChunkedArray, field: pa.Field, source: str) -> pa.ChunkedArray:
+    # Text stays dictionary-encoded, which keeps a million rows small.
+    is_encoded_text = pa.types.is_dictionary(column.type) and column.type.value_type == field.type
+    if column.type == field.type or is_encoded_text:
+        return column
+    try:
+        return column.cast(field.type)
+    except pa.ArrowException as error:
+        raise InputError(f"{source}: column {field.name} must be {field.type}: {error}") from None
+
+
+def _check_values(column: pa.ChunkedArray, name: str, source: str) -> None:
+    def refuse(is_bad: Any, expected: str) -> None:
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            found = column[row].as_py()
+            raise InputError(f"{source}: row {row + 1}: {name} must be {expected}, not {found!r}")
+
+    if name in REQUIRED_COLUMNS and column.null_count:
+        refuse(column.is_null().to_numpy(), "given")
+    if name == "timing_mode":
+        modes = get_args(TimingMode)
+        for found in set(column.unique().to_pylist()) - {None, *modes}:
+            raise InputError(f"{source}: timing_mode must be {' or '.join(modes)}, not {found!r}")
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        values = column.to_numpy()  # A null becomes NaN, which passes both comparisons.
+        if name in _MAY_BE_ZERO:
+            refuse(values < 0, "zero or more")
+        else:
+            refuse(values <= 0, "positive")
+        refuse(values > MAX_DIMENSION, f"at most {MAX_DIMENSION}")
+        if name == "latency_us":
+            refuse(np.isnan(values), "a number")

@@ -1,0 +1,205 @@
+"""Perf tables: timings of tactics, kept as parquet. A sweep is a table that holds every tactic."""
+
+import ast
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from autotune_model.cost_models import table_schema as schema
+from autotune_model.cost_models.arrays import Floats, Ints
+from autotune_model.tactics.candidate import Candidate, SubTactic, TimingMode
+from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.measurement import Measurement
+from autotune_model.tactics.problem import Problem
+
+MAX_FILE_BYTES = 2**30
+MAX_ROWS = 10_000_000
+SHIPPED_FOLDER = Path(__file__).parent / "data"
+
+_PROBLEM_COLUMNS = ("m", "n", "k", "dtype", "output_dtype", "op", "groups")
+_CONTEST_COLUMNS = ("device", "timing_mode", "form", *_PROBLEM_COLUMNS)
+_CANDIDATE_COLUMNS = ("backend", "sub_tactic", "family", "version", "compile_key")
+
+
+class Contest(NamedTuple):
+    """The conditions under which timings can be compared."""
+
+    device_name: str
+    timing_mode: TimingMode
+    problem: Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Checked rows. Contests and candidates are listed once each, in order of first appearance."""
+
+    rows: pa.Table
+    contests: Sequence[Contest]
+    candidates: Sequence[Candidate]
+    sub_tactic_texts: Sequence[str]  # Of each candidate, as the file spells it.
+    contest_of_row: Ints
+    candidate_of_row: Ints
+
+    def __len__(self) -> int:
+        return len(self.contest_of_row)
+
+    @cached_property
+    def latency_us(self) -> Floats:
+        return np.asarray(self.rows["latency_us"].to_numpy())
+
+    def select(self, keep: Sequence[bool]) -> "Table":
+        """The rows of the contests for which ``keep`` is true."""
+        return _indexed(self.rows.filter(np.asarray(keep, dtype=bool)[self.contest_of_row]))
+
+    def measurement(self, row: int) -> Measurement:
+        contest = self.contests[self.contest_of_row[row]]
+        return Measurement(
+            contest.device_name,
+            contest.problem,
+            self.candidates[self.candidate_of_row[row]],
+            float(self.latency_us[row]),
+            tuple(self._optional("samples_us", row) or ()),
+            contest.timing_mode,
+            self._optional("compile_s", row) or 0.0,
+        )
+
+    def __iter__(self) -> Iterator[Measurement]:
+        return map(self.measurement, range(len(self)))
+
+    def _optional(self, name: str, row: int) -> Any:
+        return self.rows[name][row].as_py() if name in self.rows.schema.names else None
+
+
+def table_of(measurements: Sequence[Measurement]) -> Table:
+    return table_from_rows(schema.rows_of(measurements), "measurements")
+
+
+def table_from_rows(rows: pa.Table, source: str) -> Table:
+    return _indexed(schema.checked_rows(rows, source))
+
+
+def read_table(path: Path | str) -> Table:
+    """Raises InputError, naming the file and the cause, for anything but a sound table."""
+    return _indexed(read_rows(path))
+
+
+def read_rows(path: Path | str) -> pa.Table:
+    try:
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        with pq.ParquetFile(path) as file:
+            if file.metadata.num_rows > MAX_ROWS:
+                raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
+            metadata = file.schema_arrow.metadata or {}
+            if metadata.get(schema.FORMAT_KEY, schema.FORMAT_VERSION) != schema.FORMAT_VERSION:
+                raise InputError(f"{path}: written in a newer table format; upgrade autotune-model")
+            known = [name for name in schema.SCHEMA.names if name in file.schema_arrow.names]
+        text = [name for name in known if schema.SCHEMA.field(name).type == pa.string()]
+        with pq.ParquetFile(path, read_dictionary=text) as file:
+            rows = file.read(known, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        reason = getattr(error, "strerror", None) or str(error).splitlines()[0]
+        raise InputError(f"{path}: not a readable parquet file: {reason}") from None
+    return schema.checked_rows(rows, str(path))
+
+
+def write_table(path: Path | str, measurements: Sequence[Measurement]) -> None:
+    write_rows(Path(path), schema.checked_rows(schema.rows_of(measurements), str(path)))
+
+
+def write_rows(path: Path, rows: pa.Table) -> None:
+    """Atomic: a reader sees the old file or the whole new one."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}-{uuid4().hex}.tmp")
+    try:
+        stamped = rows.replace_schema_metadata(schema.SCHEMA.metadata)
+        pq.write_table(stamped, unfinished, compression="zstd")
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+@cache
+def shipped_tables() -> tuple[Table, ...]:
+    return tuple(read_table(path) for path in sorted(SHIPPED_FOLDER.glob("*.parquet")))
+
+
+def _indexed(rows: pa.Table) -> Table:
+    contest_of_row, contests = _distinct(rows, _CONTEST_COLUMNS)
+    described_by = (*_CANDIDATE_COLUMNS, *schema.GEOMETRY_COLUMNS)
+    candidate_of_row, candidates = _distinct(rows, described_by)
+    return Table(
+        rows,
+        [_contest(values) for values in contests],
+        [_candidate(values, "compile_key" in rows.column_names) for values in candidates],
+        [values["sub_tactic"] for values in candidates],
+        contest_of_row,
+        candidate_of_row,
+    )
+
+
+def _distinct(rows: pa.Table, names: Sequence[str]) -> tuple[Ints, list[dict[str, Any]]]:
+    """The distinct combinations of these columns, and each row's number among them."""
+    if not rows.num_rows:
+        return np.zeros(0, dtype=np.int64), []
+    present = [name for name in names if name in rows.column_names]
+    codes, combinations = np.zeros(rows.num_rows, dtype=np.int64), 1
+    for name in present:
+        column_codes, count = _numbered(rows[name].combine_chunks())
+        if combinations * count >= 2**63:
+            codes, combinations = _numbered(pa.array(codes))
+        codes, combinations = codes * count + column_codes, combinations * count
+    codes, _ = _numbered(pa.array(codes))
+    first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+    return codes, [
+        schema.DEFAULTS | {name: value for name, value in values.items() if value is not None}
+        for values in rows.select(present).take(first_rows).to_pylist()
+    ]
+
+
+def _numbered(column: pa.Array) -> tuple[Ints, int]:
+    if pa.types.is_dictionary(column.type):
+        column = column.indices
+    encoded = column.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy().astype(np.int64), len(encoded.dictionary)
+
+
+def _contest(values: dict[str, Any]) -> Contest:
+    form = tuple(sorted(filter(None, values["form"].split(","))))
+    problem = Problem(**{name: values[name] for name in _PROBLEM_COLUMNS}, form=form)
+    return Contest(values["device"], values["timing_mode"], problem)
+
+
+def _candidate(values: dict[str, Any], has_compile_keys: bool) -> Candidate:
+    backend, sub_tactic = values["backend"], _parsed(values["sub_tactic"])
+    geometry = {
+        name: bool(values[name]) if name in schema.FLAG_COLUMNS else values[name]
+        for name in schema.GEOMETRY_COLUMNS
+        if name in values
+    }
+    compile_key = values.get("compile_key")
+    if backend == "cublaslt":
+        if isinstance(sub_tactic, int):
+            geometry.setdefault("list_position", sub_tactic)
+    elif not has_compile_keys:
+        compile_key = f"{backend} {sub_tactic!r}"
+    family, version = values["family"], values["version"]
+    return Candidate(backend, sub_tactic, Geometry(**geometry), family, version, compile_key)
+
+
+def _parsed(text: str) -> SubTactic:
+    """Text that is not a hashable literal still names a tactic."""
+    try:
+        sub_tactic: SubTactic = ast.literal_eval(text)
+        hash(sub_tactic)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return text
+    return sub_tactic
