@@ -51,7 +51,9 @@ class Row:
         return value
 
 
-def read_rows(path: Path, required: Collection[str], optional: Collection[str] = ()) -> list[Row]:
+def read_rows(
+    path: Path, required: Collection[str], optional: Collection[str] = (), max_rows: int = MAX_ROWS
+) -> list[Row]:
     """The rows below the first line that names every required column.
 
     Column names are given in snake case, and match whatever their case and spacing in the file.
@@ -63,11 +65,11 @@ def read_rows(path: Path, required: Collection[str], optional: Collection[str] =
         for column in (*required, *optional):
             if header.count(column) > 1:
                 raise InputError(f"{path}, line {header_line}: two columns are named {column}")
-        rows = list(islice(_rows(path, lines, header_line, delimiter, header), MAX_ROWS + 1))
+        rows = list(islice(_rows(path, lines, header_line, delimiter, header), max_rows + 1))
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file: {error}") from error
-    if len(rows) > MAX_ROWS:
-        raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows")
+    if len(rows) > max_rows:
+        raise InputError(f"{path} has more than the limit of {max_rows:,} rows")
     if not rows:
         raise InputError(f"{path} has no rows below its header")
     return rows

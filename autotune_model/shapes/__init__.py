@@ -1,0 +1,24 @@
+"""From a model, or a CSV of shapes, to the GEMMs that one rank runs."""
+
+from pathlib import Path
+
+from autotune_model.shapes.architectures import model_shapes
+from autotune_model.shapes.checkpoint import is_hub_name, read_checkpoint
+from autotune_model.shapes.layer_shape import LayerShape, read_shapes_csv
+from autotune_model.tactics.errors import InputError
+
+__all__ = ["LayerShape", "load_shapes"]
+
+
+def load_shapes(source: str | Path, tp: int = 1, ep: int = 1) -> list[LayerShape]:
+    """``source`` is a config.json, a model folder, a Hugging Face name or a CSV.
+
+    ``tp`` ranks share each layer, and share out the experts ``ep`` ways.
+    """
+    path = Path(source).expanduser()
+    if path.suffix.lower() == ".json" or path.is_dir() or is_hub_name(str(source)):
+        return model_shapes(read_checkpoint(str(source)), tp, ep)
+    shapes = read_shapes_csv(path)
+    if (tp, ep) != (1, 1):
+        raise InputError(f"{source} lists the shapes of one rank, so tp and ep cannot split it")
+    return shapes

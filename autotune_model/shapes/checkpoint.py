@@ -1,0 +1,65 @@
+"""Finds a model's config and its quantisation settings, on disk or on the Hugging Face Hub."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune_model.tactics.errors import InputError
+from autotune_model.text_files import read_json
+
+CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = {".json", ".csv", ".tsv", ".txt"}
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    source: str  # As the user named it.
+    text_config: dict[str, Any]
+    is_nested: bool  # The language model is one part of a multimodal one.
+    quantization: dict[str, Any]  # Empty if the checkpoint is not quantised.
+
+
+def is_hub_name(source: str) -> bool:
+    path = Path(source)
+    looks_like_one = _HUB_NAME.fullmatch(source) and path.suffix.lower() not in _FILE_SUFFIXES
+    return bool(looks_like_one) and not path.exists()
+
+
+def read_checkpoint(source: str) -> Checkpoint:
+    path = _download(source) if is_hub_name(source) else Path(source).expanduser()
+    if path.is_dir():
+        path /= CONFIG
+    config = _as_object(read_json(path), str(path))
+    text_config = _as_object(config.get("text_config") or config, f"{path}: text_config")
+    quantization = config.get("quantization_config") or text_config.get("quantization_config")
+    modelopt_path = path.with_name(MODELOPT_CONFIG)
+    if path.name == CONFIG and modelopt_path.exists():
+        modelopt = _as_object(read_json(modelopt_path), str(modelopt_path))
+        quantization = modelopt.get("quantization", modelopt)
+    quantization = _as_object(quantization or {}, f"{source}: the quantisation config")
+    return Checkpoint(source, text_config, text_config is not config, quantization)
+
+
+def _download(name: str) -> Path:
+    """Both files land in one folder of the Hub's own cache, which also serves them offline."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        path = Path(hf_hub_download(name, CONFIG))
+        with suppress(EntryNotFoundError):
+            hf_hub_download(name, MODELOPT_CONFIG, revision=path.parent.name)
+    except (OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"{name} is no file or folder, and the Hub says: {cause}") from error
+    return path
+
+
+def _as_object(value: object, place: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{place} is not a JSON object")
+    return value
