@@ -1,11 +1,16 @@
 """What a backend implements, and TensorRT-LLM's ``TunableRunner`` protocol on top of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from autotune_model.runners.kernel_spec import KernelSpec
+from autotune_model.runners.live_device import live_device
+from autotune_model.runners.operands import empty_output, problem_of
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.problem import Problem
@@ -17,13 +22,18 @@ Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor
 # Decoded operands of one call may take this much memory. Past it, work in slabs or decline.
 MAX_SCRATCH_BYTES = 512 << 20
 
+DEFAULT_TACTIC = -1
+
 
 class UnsupportedError(ValueError):
     """A backend or tactic cannot run this problem here. The message says why."""
 
 
 class Runner(ABC):
+    """A backend. Subclasses write ``candidates`` and ``bind``, and inherit the protocol."""
+
     backend: str
+    output_dtype = torch.bfloat16  # Of ``forward``, unless the call names another.
 
     @abstractmethod
     def candidates(self, problem: Problem, device: Device) -> Sequence[Candidate]:
@@ -44,3 +54,67 @@ class Runner(ABC):
     ) -> Sequence[KernelSpec]:
         """The compiled kernels that ``bind`` will load."""
         return ()
+
+    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
+        """Every kernel that ``kernels`` could name, each with one tactic that uses it."""
+        return ()
+
+    def version(self, device: Device) -> str:
+        """Changes whenever the kernels do, which makes their stored winners misses."""
+        return ""
+
+    def get_valid_tactics(
+        self, inputs: Sequence[Tensor], profile: object = None, **kwargs: Any
+    ) -> list[SubTactic]:
+        """``inputs`` are act_fp4, weight, act_sf, weight_scale and alpha. Compiles nothing."""
+        problem = self._problem_of(inputs, **kwargs)
+        return self.valid_tactics(problem, _device_of(inputs[0]))
+
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        *,
+        tactic: SubTactic = DEFAULT_TACTIC,
+        do_preparation: bool = False,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Run exactly that tactic, or raise. Takes ``bias``, ``column_major``, ``output_dtype``."""
+        problem = self._problem_of(inputs, **kwargs)
+        act_fp4, weight, act_sf, weight_scale, alpha = inputs
+        device = _device_of(act_fp4)
+        out = empty_output(problem, act_fp4.device, batched=act_fp4.dim() == 3)
+        if out.numel():
+            with torch.cuda.device_of(act_fp4):
+                launch = _bound(self, problem, device, tactic)
+                launch(act_fp4, weight, act_sf, weight_scale, alpha, kwargs.get("bias"), out)
+        return out
+
+    def __call__(self, inputs: Sequence[Tensor], **kwargs: Any) -> Tensor:
+        return self.forward(inputs, **kwargs)
+
+    def unique_id(self) -> Hashable:
+        return (self.backend, str(self.output_dtype))
+
+    def valid_tactics(self, problem: Problem, device: Device) -> list[SubTactic]:
+        """What ``bind`` takes, the default first."""
+        return [candidate.sub_tactic for candidate in self.candidates(problem, device)]
+
+    def resolve(self, problem: Problem, device: Device, tactic: SubTactic) -> SubTactic:
+        """The tactic that -1 stands for. Any other stands for itself."""
+        return self.valid_tactics(problem, device)[0] if tactic == DEFAULT_TACTIC else tactic
+
+    def _problem_of(self, inputs: Sequence[Tensor], **kwargs: Any) -> Problem:
+        act_fp4, weight, act_sf, weight_scale, alpha = inputs
+        options = {"output_dtype": self.output_dtype, **kwargs}
+        return problem_of(act_fp4, weight, act_sf, weight_scale, alpha, **options)
+
+
+@lru_cache(maxsize=4096)
+def _bound(runner: Runner, problem: Problem, device: Device, tactic: SubTactic) -> Launch:
+    return runner.bind(problem, device, runner.resolve(problem, device, tactic))
+
+
+def _device_of(tensor: Tensor) -> Device:
+    if not tensor.is_cuda:
+        raise UnsupportedError(f"Runners need CUDA tensors, and act_fp4 is on {tensor.device}")
+    return live_device(tensor.get_device())

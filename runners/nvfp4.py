@@ -1,0 +1,153 @@
+"""The NVFP4 format in TensorRT-LLM's layout, in plain torch on any device.
+
+Two E2M1 codes share a byte, the even element in the low nibble. Each 16 elements along K share
+an E4M3 scale, and scales are stored in tiles of 128 rows by 4 blocks. Leading dimensions are
+batch entries, whose scales lie one entry after another.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from autotune_model.tactics.problem import Problem
+
+BLOCK = 16  # Elements that share a scale.
+TILE_ROWS = 128
+TILE_BLOCKS = 4
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
+E4M3_NAN = 0x7F
+
+
+class Operands(NamedTuple):
+    """The inputs of one GEMM, in the order that a launch takes them."""
+
+    act_fp4: Tensor
+    weight: Tensor
+    act_sf: Tensor
+    weight_scale: Tensor
+    alpha: Tensor
+    bias: Tensor | None = None
+
+
+def scale_bytes(rows: int, k: int) -> int:
+    """The size of the swizzled scales of a [rows, k] matrix, padding included."""
+    row_tiles, block_tiles = _tile_counts(rows, k // BLOCK)
+    return row_tiles * block_tiles * TILE_ROWS * TILE_BLOCKS
+
+
+def swizzle_scales(scales: Tensor, padding: int = 0) -> Tensor:
+    """Row-major E4M3 scales [..., rows, K/16] to the flat bytes that the GEMM takes."""
+    rows, blocks = scales.shape[-2:]
+    row_tiles, block_tiles = _tile_counts(rows, blocks)
+    margins = (0, block_tiles * TILE_BLOCKS - blocks, 0, row_tiles * TILE_ROWS - rows)
+    padded = pad(scales.view(torch.uint8), margins, value=padding)
+    all_row_tiles = scales.shape[:-2].numel() * row_tiles
+    return padded.reshape(all_row_tiles, 4, 32, block_tiles, TILE_BLOCKS).transpose(1, 3).flatten()
+
+
+def unswizzle_scales(swizzled: Tensor, rows: int, k: int, batch: tuple[int, ...] = ()) -> Tensor:
+    """The inverse of ``swizzle_scales``: bytes [*batch, rows, K/16], without the padding."""
+    row_tiles, block_tiles = _tile_counts(rows, k // BLOCK)
+    tiles = swizzled.view(torch.uint8).reshape(*batch, row_tiles, block_tiles, 32, 4, TILE_BLOCKS)
+    padded = tiles.transpose(-4, -2).reshape(
+        *batch, row_tiles * TILE_ROWS, block_tiles * TILE_BLOCKS
+    )
+    return padded[..., :rows, : k // BLOCK]
+
+
+def global_scale_of(x: Tensor) -> Tensor:
+    """The factor that maps the largest magnitude in ``x`` to the largest that NVFP4 holds."""
+    largest = x.abs().amax().float()
+    return torch.where(largest > 0, E2M1_MAX * E4M3_MAX / largest, 1.0).reshape(1)
+
+
+def quantize(x: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
+    """``x * global_scale`` as packed codes [..., rows, K/2] and swizzled scales.
+
+    Scales and codes are rounded to nearest, ties to even, and saturate.
+    """
+    blocks = x.float().unflatten(-1, (x.shape[-1] // BLOCK, BLOCK))
+    factor = global_scale.float().reshape(()) if isinstance(global_scale, Tensor) else global_scale
+    wanted = blocks.abs().amax(-1) / E2M1_MAX * factor
+    scales = wanted.clamp(max=E4M3_MAX).to(torch.float8_e4m3fn)
+    divisors = scales.float().unsqueeze(-1)
+    codes = _round_to_e2m1(torch.where(divisors > 0, blocks * factor / divisors, 0.0)).flatten(-2)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, swizzle_scales(scales)
+
+
+def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Code times block scale, [..., rows, K], with no global scale. Exact in 16 bits too."""
+    *batch, rows, half_k = packed.shape
+    block_scales = unswizzle_scales(scales, rows, 2 * half_k, tuple(batch))
+    packed = packed.view(torch.uint8)
+    codes = torch.stack((packed & 0xF, packed >> 4), dim=-1)
+    # A code moved into the sign, low exponent and high mantissa bits of E4M3 is its value / 64.
+    sixty_fourths = ((codes & 8) << 4 | (codes & 7) << 2).view(torch.float8_e4m3fn).to(dtype)
+    factors = block_scales.view(torch.float8_e4m3fn).to(dtype).unsqueeze(-1) * 64
+    values = sixty_fourths.reshape(*batch, rows, 2 * half_k // BLOCK, BLOCK) * factors
+    return values.flatten(-2)
+
+
+def reference_gemm(
+    act_fp4: Tensor,
+    weight: Tensor,
+    act_sf: Tensor,
+    weight_scale: Tensor,
+    alpha: Tensor,
+    output_dtype: torch.dtype = torch.float64,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """``alpha * act @ weight.T + bias``, summed in float64 and narrowed at the end."""
+    act = dequantize(act_fp4, act_sf).double()
+    out = act @ dequantize(weight, weight_scale).double().mT * alpha.double().reshape(())
+    return (out if bias is None else out + bias).to(output_dtype)
+
+
+def random_operands(problem: Problem, device: torch.device | str, seed: int = 0) -> Operands:
+    """Operands whose outputs are of order 1, with NaN in the scales' padding.
+
+    torch's own random state is left alone.
+    """
+    generator = torch.Generator(device).manual_seed(seed)
+    batch = (problem.groups,) if problem.groups > 1 else ()
+
+    def random_bytes(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(
+            low, high, (*batch, *shape), generator=generator, dtype=torch.uint8, device=device
+        )
+
+    def random_scales(rows: int) -> Tensor:
+        from_half_to_two = random_bytes(0x30, 0x40, rows, problem.k // BLOCK)
+        return swizzle_scales(from_half_to_two, padding=E4M3_NAN)
+
+    bias = None
+    if "bias" in problem.form:
+        bias = torch.randn(problem.n, generator=generator, device=device)
+        bias = bias.to(getattr(torch, problem.output_dtype))
+    return Operands(
+        act_fp4=random_bytes(0, 256, problem.m, problem.k // 2),
+        weight=random_bytes(0, 256, problem.n, problem.k // 2),
+        act_sf=random_scales(problem.m),
+        weight_scale=random_scales(problem.n),
+        alpha=torch.full((1,), 0.1 * max(problem.k, 1) ** -0.5, dtype=torch.float32, device=device),
+        bias=bias,
+    )
+
+
+def _tile_counts(rows: int, blocks: int) -> tuple[int, int]:
+    return (rows + TILE_ROWS - 1) // TILE_ROWS, (blocks + TILE_BLOCKS - 1) // TILE_BLOCKS
+
+
+def _round_to_e2m1(x: Tensor) -> Tensor:
+    # Codes are evenly spaced within [0, 2], [2, 4] and [4, 6], and round() sends ties to even.
+    size = x.abs().clamp(max=E2M1_MAX)
+    steps = torch.where(
+        size < 2,
+        (2 * size).round(),
+        torch.where(size < 4, size.round() + 2, (size / 2).round() + 4),
+    )
+    return steps.to(torch.uint8) | x.signbit().to(torch.uint8) << 3

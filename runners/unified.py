@@ -1,0 +1,156 @@
+"""Every backend behind one flat list of ``(backend, sub_tactic)``, so tuning is never nested."""
+
+import logging
+import pkgutil
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+
+import torch
+
+from autotune_model.runners import first_use
+from autotune_model.runners.base import DEFAULT_TACTIC, Launch, Runner, UnsupportedError
+from autotune_model.runners.kernel_cache import kernel_cache
+from autotune_model.runners.kernel_spec import KernelSpec
+from autotune_model.tactics.candidate import Candidate, SubTactic
+from autotune_model.tactics.device import Device
+from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.problem import Problem
+
+logger = logging.getLogger(__name__)
+
+# In order of preference for tactic -1. Each is imported when first needed.
+_BUILT_IN = {
+    "cutedsl": "autotune_model.runners.cutedsl:CuteDslRunner",
+    "cutlass": "autotune_model.runners.cutlass:CutlassRunner",
+    "cublaslt": "autotune_model.runners.cublaslt:CublasLtRunner",
+    "cuda_core": "autotune_model.runners.cuda_core:CudaCoreRunner",
+}
+_runners: dict[str, Runner] = {}
+
+
+def register_runner(runner: Runner) -> None:
+    """Add a backend, or replace the one of that name. Do so before the first GEMM."""
+    _runners[runner.backend] = runner
+
+
+def backend_names() -> tuple[str, ...]:
+    return tuple({**_BUILT_IN, **_runners})
+
+
+def backend_runner(backend: str) -> Runner:
+    if backend not in _runners:
+        try:
+            _runners[backend] = pkgutil.resolve_name(_BUILT_IN[backend])()
+        except ImportError as error:
+            raise UnsupportedError(f"it is not installed ({error})") from error
+    return _runners[backend]
+
+
+def parse_backends(allowed_backends: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Names, as a list or with commas, in our own fixed order. None allows every backend."""
+    known = backend_names()
+    if allowed_backends is None:
+        return known
+    names = allowed_backends.split(",") if isinstance(allowed_backends, str) else allowed_backends
+    allowed = {name.strip() for name in names} - {""}
+    if not allowed or not allowed.issubset(known):
+        raise InputError(
+            f"allowed_backends must name some of {', '.join(known)}, not {allowed_backends!r}"
+        )
+    return tuple(name for name in known if name in allowed)
+
+
+class UnifiedRunner(Runner):
+    """A runner whose tactics are ``(backend, sub_tactic)`` pairs."""
+
+    backend = "unified"
+
+    def __init__(
+        self,
+        output_dtype: torch.dtype = torch.bfloat16,
+        allowed_backends: str | Iterable[str] | None = None,
+    ) -> None:
+        self.output_dtype = output_dtype
+        self.allowed_backends = parse_backends(allowed_backends)
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        """Of every allowed backend that can run the problem here. The default comes first."""
+        found: list[Candidate] = []
+        reasons = []
+        for backend in self.allowed_backends:
+            try:
+                found += _available_candidates(backend_runner(backend), problem, device)
+            except UnsupportedError as error:
+                logger.debug("Skipping %s for %s: %s", backend, problem, error)
+                reasons.append(f"{backend}: {error}")
+        if not found:
+            raise UnsupportedError(
+                f"No allowed backend can run M={problem.m}, N={problem.n}, K={problem.k} "
+                f"on {device.name}. {'; '.join(reasons)}"
+            )
+        return found
+
+    def bind(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> Launch:
+        """On an architecture that we have never run, this first checks the tactic's results."""
+        runner, inner = self._split(sub_tactic)
+        launch = runner.bind(problem, device, inner)
+        first_use.verify(problem, device, (runner.backend, inner), launch)
+        return launch
+
+    def kernels(
+        self, problem: Problem, device: Device, sub_tactic: SubTactic
+    ) -> Sequence[KernelSpec]:
+        runner, inner = self._split(sub_tactic)
+        return runner.kernels(problem, device, inner)
+
+    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
+        for backend in self.allowed_backends:
+            with suppress(UnsupportedError):
+                for sub_tactic, spec in backend_runner(backend).all_kernels(arch, output_dtype):
+                    yield (backend, sub_tactic), spec
+
+    def versions(self, device: Device) -> dict[str, str]:
+        """Of each allowed backend that is installed."""
+        versions = {}
+        for backend in self.allowed_backends:
+            with suppress(UnsupportedError):
+                versions[backend] = backend_runner(backend).version(device)
+        return versions
+
+    def unique_id(self) -> Hashable:
+        return (str(self.output_dtype), self.allowed_backends)
+
+    def valid_tactics(self, problem: Problem, device: Device) -> list[SubTactic]:
+        return [candidate.tactic for candidate in self.candidates(problem, device)]
+
+    def resolve(self, problem: Problem, device: Device, tactic: SubTactic) -> SubTactic:
+        if tactic == DEFAULT_TACTIC:
+            return super().resolve(problem, device, tactic)
+        runner, inner = self._split(tactic)
+        if inner == DEFAULT_TACTIC:
+            return _available_candidates(runner, problem, device)[0].tactic
+        return tactic
+
+    def _split(self, tactic: SubTactic) -> tuple[Runner, SubTactic]:
+        match tactic:
+            case (str(backend), sub_tactic) if backend in self.allowed_backends:
+                return backend_runner(backend), sub_tactic
+        raise UnsupportedError(
+            f"{tactic!r} is not a (backend, sub_tactic) of {', '.join(self.allowed_backends)}"
+        )
+
+
+def _available_candidates(runner: Runner, problem: Problem, device: Device) -> Sequence[Candidate]:
+    """Without a compiler, only tactics whose kernels were compiled ahead of time."""
+    candidates = runner.candidates(problem, device)
+    cache = kernel_cache()
+    if cache.can_compile:
+        return candidates
+    compiled = [
+        candidate
+        for candidate in candidates
+        if all(map(cache.is_compiled, runner.kernels(problem, device, candidate.sub_tactic)))
+    ]
+    if not compiled:
+        raise UnsupportedError(f"its kernels are not compiled, and {cache.why_no_compiler}")
+    return compiled
