@@ -40,6 +40,7 @@ EXTRAS = {
     "nvmath": "runtime",
     "cutlass": "kernels",
     "huggingface_hub": "hub",
+    "yaml": "tables",
 }
 
 BAD_INPUT = 2  # The same exit code as argparse's.
