@@ -1,0 +1,202 @@
+"""The fused decode-and-WGMMA kernel for Hopper. Subclasses say which tiles exist and store them."""
+
+from abc import ABC, abstractmethod
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint8, const_expr
+
+from autotune_model.runners.kernels import column_operand, nvfp4_bits, ptx
+from autotune_model.runners.kernels.column_operand import Packed
+from autotune_model.runners.kernels.fused_layout import MAX_SPLIT_K, FusedLayout
+from autotune_model.runners.kernels.fused_pipeline import Operands, Pipeline, Tile
+from autotune_model.runners.kernels.ptx import Value
+
+# Both operands are decoded too small, and alpha makes up for it.
+SUM_SHORTFALL = nvfp4_bits.DECODED_SHORTFALL**2
+
+_CONSUMER_BARRIER = 1
+
+
+class FusedKernel(ABC):
+    """Persistent CTAs walk the tiles. With split-K, each cluster has exactly one tile instead.
+
+    ``job`` is whatever run-time values a subclass passes to ``launch``.
+    """
+
+    # Whether ``tile_at`` reads no memory, so that weights can be prefetched before the previous
+    # kernel ends.
+    static_tiles = True
+    # Shared memory for ``count_tiles`` to keep a table in.
+    table_bytes = 0
+
+    def __init__(self, layout: FusedLayout, ragged: bool) -> None:
+        self.layout = layout
+        self.pipeline = Pipeline(layout, ragged)
+
+    @abstractmethod
+    def count_tiles(self, operands: Operands, job: Value, table: Value) -> Value:
+        """Called once by every thread. To read memory, it must first wait for the last kernel."""
+
+    @abstractmethod
+    def tile_at(self, operands: Operands, job: Value, table: Value, index: Value) -> Tile:
+        """Its K range is filled in afterwards."""
+
+    @abstractmethod
+    def begin_tile(self, operands: Operands, job: Value, tile: Tile, rows: list[Value]) -> Value:
+        """Load what all of a tile's stores need, such as alpha."""
+
+    @abstractmethod
+    def store(self, job: Value, context: Value, column: Value, sums: list[list[Value]]) -> None:
+        """Store ``sums[i][j]``, of the thread's row ``j`` and column ``column + i``.
+
+        Called by whole warps, with what ``begin_tile`` returned.
+        """
+
+    def rows_of(self, thread: Value) -> list[Value]:
+        """The rows of a tile that a thread computes: adjacent ones, for wide stores."""
+        count = self.layout.rows_per_thread
+        return [(thread >> 2) * count + row for row in range(count)]
+
+    @cute.jit
+    def launch(
+        self,
+        row: Packed,
+        column: Packed,
+        entries: tuple[Value, Value],
+        decoded: Value,
+        job: Value,
+        clusters: Value,
+        split_k: Value,
+        stream: Value,
+    ) -> None:
+        if const_expr(self.layout.predecode):
+            column_operand.predecode(column, entries[1], decoded, stream)
+        operands = self.pipeline.describe_operands(row, column, entries, decoded)
+        self._kernel(operands, job, split_k).launch(
+            grid=(split_k, clusters, 1),
+            block=(self.layout.threads, 1, 1),
+            cluster=(split_k, 1, 1),
+            smem=self.pipeline.shared_bytes + self.table_bytes,
+            min_blocks_per_mp=self.layout.ctas_per_sm,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    def _share(
+        self, operands: Operands, job: Value, ring: Value, index: Value, split_k: Value
+    ) -> Tile:
+        k_tiles = cute.ceil_div(operands.row.k, self.layout.tile_k)
+        rank = cute.arch.block_idx()[0]
+        return self.tile_at(operands, job, ring + self.pipeline.shared_bytes, index)._replace(
+            first_k_tile=rank * k_tiles // split_k, k_tile_end=(rank + 1) * k_tiles // split_k
+        )
+
+    @cute.kernel
+    def _kernel(self, operands: Operands, job: Value, split_k: Int32) -> None:
+        layout = self.layout
+        ring = Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint())
+        loading_warp = (
+            cute.arch.make_warp_uniform(cute.arch.warp_idx()) - layout.consumer_threads // 32
+        )
+        if (job.flags & 1) != 0:
+            cute.arch.griddepcontrol_launch_dependents()
+        if const_expr(self.static_tiles):  # noqa: SIM102 (one test is made while compiling)
+            if (loading_warp >= 0) & ((job.flags & 4) != 0):
+                first = self._share(operands, job, ring, cute.arch.block_idx()[1], split_k)
+                self.pipeline.prefetch(ring, operands, first, loading_warp)
+        self.pipeline.initialise(ring)
+        tiles = self.count_tiles(operands, job, ring + self.pipeline.shared_bytes)
+
+        # The accumulators of the largest tiles need the registers that loading does not.
+        shifts_registers = layout.warpgroups == 2 and layout.row_mmas * layout.tile_columns > 128
+        if loading_warp >= 0:
+            if const_expr(shifts_registers):
+                cute.arch.setmaxregister_decrease(40)
+            if loading_warp < self.pipeline.loading_warps:
+                self._load_tiles(operands, job, ring, tiles, split_k, loading_warp)
+                if (job.flags & 2) != 0:
+                    cute.arch.griddepcontrol_launch_dependents()
+        else:
+            if const_expr(shifts_registers):
+                cute.arch.setmaxregister_increase(232)
+            self._compute_tiles(operands, job, ring, tiles, split_k)
+
+    @cute.jit
+    def _load_tiles(
+        self, operands: Operands, job: Value, ring: Value, tiles: Value, split_k: Value, warp: Value
+    ) -> None:
+        step = Int32(0)
+        for index in range(cute.arch.block_idx()[1], tiles, cute.arch.grid_dim()[1]):
+            tile = self._share(operands, job, ring, index, split_k)
+            cute.arch.griddepcontrol_wait()
+            self.pipeline.fill(ring, operands, tile, step, warp)
+            step += tile.k_tile_end - tile.first_k_tile
+
+    @cute.jit
+    def _compute_tiles(
+        self, operands: Operands, job: Value, ring: Value, tiles: Value, split_k: Value
+    ) -> None:
+        thread = cute.arch.thread_idx()[0]
+        rows = self.rows_of(thread)
+        step = Int32(0)
+        for index in range(cute.arch.block_idx()[1], tiles, cute.arch.grid_dim()[1]):
+            tile = self._share(operands, job, ring, index, split_k)
+            cute.arch.griddepcontrol_wait()
+            context = self.begin_tile(operands, job, tile, rows)
+            sums = self.pipeline.make_sums()
+            self.pipeline.multiply(ring, operands.row.k, tile, step, rows, sums)
+            step += tile.k_tile_end - tile.first_k_tile
+            column = tile.first_column + 2 * (thread & 3)
+            if split_k == 1:
+                for octet in cutlass.range_constexpr(self.layout.tile_columns // 8):
+                    self.store(job, context, column + 8 * octet, _by_column(_octet(sums, octet)))
+            elif const_expr(self.layout.can_split_k):
+                self._reduce_and_store(job, context, ring, column, sums, split_k)
+
+    @cute.jit
+    def _reduce_and_store(
+        self, job: Value, context: Value, ring: Value, column: Value, sums: Value, split_k: Value
+    ) -> None:
+        """Add the cluster's partial sums in rank order, so that results repeat bit for bit."""
+        layout = self.layout
+        thread = cute.arch.thread_idx()[0]
+        slots, slot_bytes = ring + 16 * thread, 16 * layout.consumer_threads
+        cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=layout.consumer_threads)
+        for octet in cutlass.range_constexpr(layout.tile_columns // 8):
+            for mma in cutlass.range_constexpr(layout.row_mmas):
+                slot = octet * layout.row_mmas + mma
+                ptx.store("shared", slots + slot * slot_bytes, _octet(sums, octet)[mma])
+        # Only shared memory needs releasing, which is far quicker than a releasing arrival.
+        ptx.execute("fence.release.sync_restrict::shared::cta.cluster;")
+        # The loading warps have exited or will, which counts as arriving.
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+
+        first_owned = (cute.arch.block_idx()[0] + (thread >> 5)) % split_k
+        for owned in range(first_owned, layout.tile_columns // 8, split_k):
+            totals = [
+                _sum_over_cluster(slots + (owned * layout.row_mmas + mma) * slot_bytes, split_k)
+                for mma in range(layout.row_mmas)
+            ]
+            self.store(job, context, column + 8 * owned, _by_column(totals))
+        # A CTA's shared memory must outlive its peers' reads.
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+
+
+def _octet(sums: list[Value], octet: int) -> list[list[Value]]:
+    """A thread's four sums within eight columns, for each MMA tile."""
+    return [[tile_sums[4 * octet + index] for index in range(4)] for tile_sums in sums]
+
+
+def _by_column(octet: list[list[Value]]) -> list[list[Value]]:
+    return [[four[2 * half + column] for four in octet for half in range(2)] for column in range(2)]
+
+
+def _sum_over_cluster(address: Value, split_k: Value) -> list[Value]:
+    parts = [
+        ptx.load("shared::cluster", ptx.peer_address(address, rank), 16, rank < split_k, Float32)
+        for rank in range(MAX_SPLIT_K)
+    ]
+    return [sum(values[1:], start=values[0]) for values in zip(*parts, strict=True)]

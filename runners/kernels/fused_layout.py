@@ -1,0 +1,77 @@
+"""The fused kernel's compile-time shape, and the resources that follow from it.
+
+Both operands have one format, so the kernel does not know which is the weight. Its "row" operand
+is decoded in registers, as WGMMA's A. Its "column" operand is read from shared memory, as B.
+"""
+
+from typing import NamedTuple
+
+WARPGROUP_THREADS = 128
+MMA_ROWS = 64
+# Elements along K that four threads take from a row with one 16-byte load each.
+CHUNK_K = 128
+# The largest portable cluster.
+MAX_SPLIT_K = 8
+
+_SHARED_BYTES_PER_SM = 228 << 10
+# The driver keeps 1 KiB of each CTA's share, alignment takes another, and barriers a third.
+_RESERVED_BYTES_PER_CTA = 3 << 10
+_MAX_STAGES = 8
+
+
+class FusedLayout(NamedTuple):
+    warpgroups: int  # That multiply. One more loads.
+    row_mmas: int  # MMA tiles that each warpgroup holds.
+    tile_columns: int
+    tile_k: int
+    ctas_per_sm: int
+    # An earlier kernel decodes the column operand once, instead of each CTA decoding its own tile.
+    predecode: bool
+
+    @property
+    def tile_rows(self) -> int:
+        return self.warpgroups * self.row_mmas * MMA_ROWS
+
+    @property
+    def rows_per_thread(self) -> int:
+        return 2 * self.row_mmas
+
+    @property
+    def consumer_threads(self) -> int:
+        return self.warpgroups * WARPGROUP_THREADS
+
+    @property
+    def threads(self) -> int:
+        return self.consumer_threads + WARPGROUP_THREADS
+
+    @property
+    def scale_bands(self) -> int:
+        """Runs of 128 rows, whose scales lie together."""
+        return -(-self.tile_rows // 128)
+
+    @property
+    def column_stage_bytes(self) -> int:
+        return self.tile_columns * self.tile_k * 2
+
+    @property
+    def row_stage_bytes(self) -> int:
+        return self.tile_rows * self.tile_k // 2
+
+    @property
+    def scale_band_bytes(self) -> int:
+        return 128 * self.tile_k // 16
+
+    @property
+    def stage_bytes(self) -> int:
+        scale_bytes = self.scale_bands * self.scale_band_bytes
+        return self.column_stage_bytes + self.row_stage_bytes + scale_bytes
+
+    @property
+    def stages(self) -> int:
+        share_bytes = _SHARED_BYTES_PER_SM // self.ctas_per_sm - _RESERVED_BYTES_PER_CTA
+        return min(share_bytes // self.stage_bytes, _MAX_STAGES)
+
+    @property
+    def can_split_k(self) -> bool:
+        """The partial sums are exchanged through the pipeline's memory."""
+        return self.tile_rows * self.tile_columns * 4 <= self.stages * self.stage_bytes

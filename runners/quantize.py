@@ -1,0 +1,42 @@
+"""Quantising activations on the GPU."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from autotune_model.runners import nvfp4
+from autotune_model.runners.kernel_cache import Kernel, kernel_cache
+from autotune_model.runners.kernel_spec import KernelSpec
+from autotune_model.runners.live_device import live_device, raw_stream
+from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES
+
+
+def quantize_kernel(arch: str, dtype_name: str) -> KernelSpec:
+    return KernelSpec("autotune_model.runners.kernels.quantize", arch, (dtype_name,))
+
+
+def quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """``nvfp4.quantize`` for validated operands whose device is current."""
+    index = x.get_device()
+    kernel = _kernel(index, x.dtype)
+    if kernel is None or x.dim() != 2 or not x.numel():
+        return nvfp4.quantize(x, global_scale)
+    if not x.is_contiguous() or x.data_ptr() % ALIGNMENT_BYTES:
+        x = x.clone(memory_format=torch.contiguous_format)
+    rows, k = x.shape
+    packed = x.new_empty((rows, k // 2), dtype=torch.uint8)
+    scales = packed.new_empty(nvfp4.scale_bytes(rows, k))
+    addresses = (x.data_ptr(), global_scale.data_ptr(), packed.data_ptr(), scales.data_ptr())
+    kernel(*addresses, raw_stream(index), rows, k)
+    return packed, scales
+
+
+@cache
+def _kernel(index: int, dtype: torch.dtype) -> Kernel | None:
+    """None where it is not compiled and cannot be."""
+    device = live_device(index)
+    spec = quantize_kernel(device.arch, DTYPE_NAMES[dtype])
+    if device.sm_version < 90 or not kernel_cache().is_available(spec):
+        return None
+    return kernel_cache().load(spec)
