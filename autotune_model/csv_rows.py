@@ -16,8 +16,10 @@ MAX_ROWS = 1_000_000
 MAX_LINES_ABOVE_HEADER = 50
 DELIMITERS = ",;\t|"
 
-# A whole number, perhaps with a fraction of zeros. Three zeros could be thousands instead.
-_WHOLE = re.compile(r"([+-]?\d{1,18})(?:[.,](?!000$)0*)?")
+_END_OF_FILE = "\n" * 8  # Blank lines, unless a quote is open.
+
+# A whole number, perhaps with a fraction of zeros. "4.000" could be four thousand instead.
+_WHOLE = re.compile(r"(?![+-]?[1-9]\d{0,2}[.,]000$)([+-]?\d{1,18})(?:[.,]0*)?")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s_'\u2019](?=\d{3}(?!\d))")
 _COMMA_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.0*)?")
 _SCIENTIFIC = re.compile(r"[+-]?\d([.,]\d{1,20})?[eE]\+?\d{1,2}")
@@ -59,7 +61,7 @@ def read_rows(
     Column names are given in snake case, and match whatever their case and spacing in the file.
     Blank rows, ``#`` comments and repeats of the header are skipped.
     """
-    lines = io.StringIO(read_text(path), newline=None)
+    lines = io.StringIO(read_text(path) + _END_OF_FILE, newline=None)
     try:
         header_line, delimiter, header = _find_header(path, lines, required)
         for column in (*required, *optional):
@@ -94,19 +96,30 @@ def _rows(
     path: Path, lines: Iterator[str], header_line: int, delimiter: str, header: list[str]
 ) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    next_line = header_line + 1
     for raw_cells in reader:
+        place, next_line = f"{path}, line {next_line}", header_line + reader.line_num + 1
+        # An open quote swallows every row below it, and so the end of the file.
+        if raw_cells and raw_cells[-1].endswith(_END_OF_FILE):
+            raise InputError(f"{place}: a quote is never closed")
         cells = [cell.strip() for cell in raw_cells]
-        if not any(cells) or cells[0].startswith("# ") or _repeats(header, cells):
+        if not any(cells) or _is_comment(header, cells) or _repeats(header, cells):
             continue
         fault = ""
         if any(cells[len(header) :]):
             fault = f"{len(cells)} cells, but the header has {len(header)}"
-        place = f"{path}, line {header_line + reader.line_num}"
         yield Row(place, dict(zip(header, cells, strict=False)), delimiter, fault)
 
 
+def _is_comment(header: list[str], cells: list[str]) -> bool:
+    """A full row that starts with "#N/A" or "#1" is data."""
+    return cells[0].startswith("# ") or (cells[0].startswith("#") and len(cells) < len(header))
+
+
 def _repeats(header: list[str], cells: list[str]) -> bool:
-    return all(name == _column_name(cell) for name, cell in zip(header, cells, strict=False))
+    return len(cells) >= len(header) and all(
+        name == _column_name(cell) for name, cell in zip(header, cells, strict=False)
+    )
 
 
 def _column_name(cell: str) -> str:

@@ -5,11 +5,11 @@ Every line stands alone, so a writer that is killed damages at most the line it 
 
 import ast
 import json
-import math
 import os
+import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 FILE_NAME = "winners.jsonl"
 MAX_FILE_BYTES = 256 << 20  # About 600,000 entries.
 LOCK_TIMEOUT_S = 30
+
+_PROBLEM_FIELDS = [problem_field.name for problem_field in fields(Problem)]
 
 T = TypeVar("T")
 
@@ -79,7 +81,7 @@ def read_entries(path: Path) -> Contents:
                 contents.other_formats.append(line)
                 continue
             entry = _entry(record)
-        except (ValueError, TypeError, SyntaxError, RecursionError) as error:
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
             cause = "cut off, or not JSON" if isinstance(error, json.JSONDecodeError) else error
             contents.damaged.append(f"{path}, line {number}: {cause}")
             continue
@@ -96,12 +98,12 @@ def locked(path: Path) -> Iterator[None]:
     from filelock import FileLock  # It imports asyncio, which readers need not wait for.
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S):
+    with FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S).acquire(poll_interval=0.005):
         yield
 
 
 def append_entries(path: Path, entries: Iterable[Entry]) -> None:
-    lines = b"".join(_line(entry) for entry in entries)
+    lines = b"".join(as_line(entry) for entry in entries)
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         unfinished = file.read(1) not in (b"", b"\n")
@@ -116,7 +118,7 @@ def replace_entries(
     try:
         with draft.open("wb") as file:
             file.writelines(line + b"\n" for line in other_formats)
-            file.writelines(_line(entry) for entry in entries)
+            file.writelines(as_line(entry) for entry in entries)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -130,7 +132,7 @@ def as_record(entry: Entry) -> dict[str, object]:
         "format": FORMAT_VERSION,
         "device": entry.device_name,
         "timing_mode": entry.timing_mode,
-        "problem": asdict(winner.problem),
+        "problem": {name: getattr(winner.problem, name) for name in _PROBLEM_FIELDS},
         "allowed_backends": winner.allowed_backends,
         "backend": winner.tactic[0],
         "sub_tactic": repr(winner.tactic[1]),
@@ -140,7 +142,7 @@ def as_record(entry: Entry) -> dict[str, object]:
     }
 
 
-def _line(entry: Entry) -> bytes:
+def as_line(entry: Entry) -> bytes:
     return json.dumps(as_record(entry)).encode() + b"\n"
 
 
@@ -180,7 +182,7 @@ def _field(record: object, name: str, kind: type[T]) -> T:
 
 def _amount(record: dict[str, Any], name: str) -> float:
     value = record.get(name)
-    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+    if not isinstance(value, int | float) or not 0 <= value <= sys.float_info.max:
         raise ValueError(f"{name} is not a number of 0 or more")
     return value
 

@@ -1,6 +1,5 @@
 """Which blocks each architecture is made of, and from that a model's quantised shapes."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -181,7 +180,7 @@ def _shapes(
                     yield from shapes
     if quantized.includes(["lm_head"]):
         # TensorRT-LLM pads the vocabulary until the ranks divide it.
-        yield LayerShape("lm_head", math.ceil(model.size("vocab_size") / model.tp), model.hidden)
+        yield LayerShape("lm_head", -(-model.size("vocab_size") // model.tp), model.hidden)
 
 
 def _quantized_shapes(linear: Linear, layer: str, quantized: QuantizedModules) -> list[LayerShape]:
