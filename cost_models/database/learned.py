@@ -1,12 +1,13 @@
 """LEARNED: a fitted sum of physical costs, corrected by a Gaussian process over sites.
 
 It is fitted to whatever table is read, in tens of milliseconds: every token count shares one
-kernel matrix, so there is one linear solve. The settings were chosen on the GB300, GB200,
-RTX PRO 6000 and H200 tables, and never on the B200's.
+kernel matrix, so there is one inversion. The process's settings were chosen on the GB300, GB200,
+RTX PRO 6000 and H200 tables, which leaves the B200's as a test.
 """
 
 import math
 from collections.abc import Sequence
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ SHARED_SIZE_VARIANCES = (0.3, 0.1)  # For the first two sizes of a site: N and K
 SHARED_OCTAVES, OTHER_OCTAVES = 0.3, 6.0
 NOISE_VARIANCE = 0.03
 OUTLIER_ERROR = 0.03  # Past this, a row's pull on the costs stops growing.
+OUTLIER_MEDIANS = 4.0  # A row this many median errors off its neighbours is pulled in to there.
+TRANSFER_EFFICIENCY = 0.8  # Of the speed of light, for the work that a donor does at other rates.
 _PRIOR_ROWS = 0.01  # How firmly a tiny table is held to launch + arithmetic + weights.
 
 
@@ -34,11 +37,11 @@ class LearnedFit:
         self.factors = _fit_factors((costs_ms / usable_ms[..., None])[usable_ms > 0])
         # [site, token count]
         self.residuals = np.nan_to_num(grid.filled(np.log(usable_ms / (costs_ms @ self.factors))))
-        self._log_sites = np.log2(grid.sites).astype(np.float32)
+        self._log_sites = np.log2(grid.sites).astype(np.float32, order="C")
         covariance = self.covariance(self._log_sites[:, :, None]).astype(float)
         covariance += NOISE_VARIANCE * np.eye(len(covariance))
         # [token count, site]
-        self.weights = np.linalg.solve(covariance, self.residuals).T.astype(np.float32, order="C")
+        self.weights = _fit_weights(covariance, self.residuals).T.astype(np.float32, order="C")
 
     def covariance(self, log_sizes: Any) -> Any:
         """With every site. Single precision is ample, and takes a third of the time."""
@@ -54,7 +57,7 @@ class LearnedFit:
 
 
 class Learned:
-    """A fit at some rates. Another card's or dtype's rates move each cost by its own ratio."""
+    """A fit, for a card and dtype that may not be those of its rows."""
 
     def __init__(self, fit: LearnedFit, rates: Rates) -> None:
         self._fit, self._rates = fit, rates
@@ -67,7 +70,7 @@ class Learned:
         new = np.flatnonzero(site < 0)
         for chunk in fit.grid.chunks(len(new)):
             at = new[chunk]
-            covariance = fit.covariance(np.log2(sizes[1:, at, None]).astype(np.float32))
+            covariance = fit.covariance(np.log2(sizes[1:, at, None]).astype(np.float32, order="C"))
             low[at] = np.einsum("qs,qs->q", covariance, fit.weights[below[at]])
             high[at] = np.einsum("qs,qs->q", covariance, fit.weights[above[at]])
         return np.asarray(self._corrected_ms(list(sizes), np.exp(low + (high - low) * share)))
@@ -86,10 +89,26 @@ class Learned:
         return float(self._corrected_ms(sizes, math.exp(low + (high - low) * share)))
 
     def _corrected_ms(self, sizes: Sequence[Any], correction: Any) -> Any:
-        operator = self._fit.grid.operator
-        costs_ms = operator.costs_ms(sizes, self._rates)
-        total_ms = sum(factor * ms for factor, ms in zip(self._factors, costs_ms, strict=True))
-        return larger(total_ms * correction, operator.speed_of_light_ms(sizes, self._rates))
+        grid = self._fit.grid
+        costs_ms = grid.operator.costs_ms(sizes, grid.rates)
+        latency_ms = correction * sum(map(mul, self._factors, costs_ms))
+        light_ms = grid.operator.speed_of_light_ms(sizes, self._rates)
+        if self._rates == grid.rates:
+            return larger(latency_ms, light_ms)
+        # Launches and stalls do not follow the peak rates, so only the rest is exchanged.
+        donor_work_ms = grid.operator.speed_of_light_ms(sizes, grid.rates) / TRANSFER_EFFICIENCY
+        return larger(latency_ms - donor_work_ms, 0.0) + light_ms / TRANSFER_EFFICIENCY
+
+
+def _fit_weights(covariance: Floats, residuals: Floats) -> Floats:
+    """The posterior mean's weights, with stray timings kept from dragging their neighbours."""
+    precision, tamed = np.linalg.inv(covariance), residuals
+    for _ in range(3):
+        left_out = tamed - precision @ tamed / precision.diagonal()[:, None]
+        errors = residuals - left_out
+        limit = OUTLIER_MEDIANS * np.median(np.abs(errors), axis=0)
+        tamed = left_out + np.clip(errors, -limit, limit)
+    return np.asarray(precision @ tamed)
 
 
 def _fit_factors(shares: Floats) -> Floats:

@@ -111,11 +111,19 @@ def moe_as_gemm(sizes: Sizes) -> Sizes:
     return _tiles(routed, active), active * _tiles(inter * matrices, tp), hidden
 
 
+def moe_beyond_gemm_ms(sizes: Sizes, rates: Rates) -> Any:
+    """Four more kernels: routing, the activation, a second GEMM and combining.
+
+    Routing writes and combining reads every routed token in 16 bits, wherever its expert is.
+    """
+    tokens, hidden, _, topk, *_, matrices = sizes
+    return (matrices > 1) * (4 * _LAUNCH_MS + 4 * tokens * topk * hidden / rates.bytes_per_ms)
+
+
 def _moe_costs_ms(sizes: Sizes, rates: Rates) -> list[Any]:
-    tokens, hidden, _, topk, *_ = sizes
-    # Routing and combining see every token, wherever its experts are.
-    routing = [tokens * hidden / rates.bytes_per_ms, tokens * topk * hidden / rates.bytes_per_ms]
-    return _gemm_costs_ms(moe_as_gemm(sizes), rates) + routing
+    tokens, hidden, *_ = sizes
+    around_ms = [tokens * hidden / rates.bytes_per_ms, moe_beyond_gemm_ms(sizes, rates)]
+    return _gemm_costs_ms(moe_as_gemm(sizes), rates) + around_ms
 
 
 GEMM = Operator(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -26,6 +27,7 @@ from autotune_model.cost_models.database.operators import (
     Rates,
     Sizes,
     moe_as_gemm,
+    moe_beyond_gemm_ms,
 )
 from autotune_model.cost_models.database.rows import rows_where
 from autotune_model.cost_models.database.silicon import Silicon
@@ -66,8 +68,6 @@ class TableStep:
     needs_row: bool = False
 
     def one(self, sizes: Sizes) -> Estimate | None:
-        if self.provenance == "xop":
-            sizes = moe_as_gemm(sizes)
         site, row, coverage = self.grid.locate_one(sizes)
         if (self.needs_site and site < 0) or (self.needs_row and row < 0):
             return None
@@ -76,8 +76,6 @@ class TableStep:
 
     def many(self, sizes: Floats) -> tuple[Floats, Ints, Ints]:
         """Each query's latency, row and coverage."""
-        if self.provenance == "xop":
-            sizes = np.array(moe_as_gemm(list(sizes)))
         site, row, coverage = self.grid.locate(sizes)
         is_served = ((site >= 0) | (not self.needs_site)) & ((row >= 0) | (not self.needs_row))
         latency_ms = np.full(len(site), np.nan)
@@ -94,7 +92,27 @@ class TableStep:
         )
 
 
-Step = SpeedOfLightStep | TableStep
+@dataclass(frozen=True, slots=True)
+class DenseStep:
+    """The xop rung: a mixture of experts as one dense GEMM, and the kernels around it."""
+
+    gemm: TableStep
+    rates: Rates
+
+    def one(self, sizes: Sizes) -> Estimate | None:
+        dense = self.gemm.one(moe_as_gemm(sizes))
+        around_ms = moe_beyond_gemm_ms(sizes, self.rates)
+        return dense and dense._replace(latency_ms=dense.latency_ms + around_ms)
+
+    def many(self, sizes: Floats) -> tuple[Floats, Ints, Ints]:
+        latency_ms, row, coverage = self.gemm.many(np.array(moe_as_gemm(list(sizes))))
+        return latency_ms + moe_beyond_gemm_ms(list(sizes), self.rates), row, coverage
+
+    def estimate(self, latency_ms: float, row: int, coverage: int) -> Estimate:
+        return self.gemm.estimate(latency_ms, row, coverage)
+
+
+Step = SpeedOfLightStep | TableStep | DenseStep
 
 
 class StepBuilder:
@@ -113,7 +131,7 @@ class StepBuilder:
         if mode != "EMPIRICAL":
             for own in donors(self._catalog, request._replace(policy=frozenset())):
                 grid = self._grid(own)
-                silicon = self._once.get((Silicon, grid), lambda: Silicon(grid))  # noqa: B023
+                silicon = self._once.get((Silicon, grid), partial(Silicon, grid))
                 yield TableStep(grid, silicon, "silicon", "silicon", needs_site, mode == "LEARNED")
         if mode == "SILICON":
             return
@@ -124,7 +142,7 @@ class StepBuilder:
             provenance = max({source, *donor.rungs}, key=PROVENANCES.index)
             step = TableStep(grid, self._model(request, rates, donor, grid), source, provenance)
             if grid.operator.interpolates_sites:
-                yield step
+                yield DenseStep(step, rates) if provenance == "xop" else step
                 continue
             yield replace(step, needs_site=True)
             if "xshape" in policy:
@@ -132,7 +150,7 @@ class StepBuilder:
 
     def _model(self, request: Request, rates: Rates, donor: Donor, grid: Grid) -> Model:
         if request.mode == "LEARNED":
-            return Learned(self._once.get((LearnedFit, grid), lambda: LearnedFit(grid)), rates)
+            return Learned(self._once.get((LearnedFit, grid), partial(LearnedFit, grid)), rates)
         if "xprofile" not in donor.rungs:
             return Empirical(grid, rates, rates, 1.0)
         ours, theirs = (grid.operator.levels[PROFILES[d][:2]] for d in (request.dtype, donor.dtype))

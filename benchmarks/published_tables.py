@@ -1,0 +1,92 @@
+"""aiconfigurator's installed tables, cut-down copies of them, and its own estimator."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from autotune_model.cost_models.arrays import Floats, Ints
+from autotune_model.cost_models.database.operators import OPERATORS
+from autotune_model.cost_models.database.rows import read_published, rows_where
+
+VERSIONS = {"trtllm": "1.3.0rc20", "sglang": "0.5.14", "vllm": "0.24.0"}
+BLACKWELL = ("b200_sxm", "gb200", "b300_sxm", "gb300", "rtx_pro_6000_server")
+
+
+def systems_folder() -> Path:
+    return Path(str(files("aiconfigurator_core") / "systems"))
+
+
+def table_path(root: Path, system: str, backend: str = "trtllm", op: str = "gemm") -> Path:
+    return root / "data" / system / op / backend / VERSIONS[backend] / f"{op}_perf.parquet"
+
+
+def copy_system(root: Path, system: str, backend: str = "trtllm") -> Path:
+    """Describe the card under ``root``, and return where its GEMM table would go."""
+    path = table_path(root, system, backend)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(systems_folder() / f"{system}.yaml", root)
+    return path
+
+
+def measured(
+    system: str, backend: str = "trtllm", op: str = "gemm", **labels: str
+) -> tuple[Ints, Floats]:
+    """[row, size] and each row's latency in milliseconds."""
+    operator = OPERATORS[op]
+    rows: pa.Table = read_published(table_path(systems_folder(), system, backend, op), operator)
+    rows = rows_where(rows, {"dtype": "nvfp4", **labels})
+    sizes = np.column_stack([rows[name].to_numpy() for name in operator.columns])
+    return sizes, rows["latency"].to_numpy()
+
+
+def error_percent(estimated: Floats, actual: Floats) -> dict[str, float]:
+    """A miss counts as 100% wrong."""
+    median, p90 = np.percentile(
+        100 * np.nan_to_num(np.abs(estimated / actual - 1), nan=1), [50, 90]
+    )
+    return {"median": round(float(median), 2), "p90": round(float(p90), 2)}
+
+
+class Aiconfigurator:
+    """The real package, with its shared layer off so that it sees the same rows as we do."""
+
+    def __init__(
+        self, root: Path, system: str, mode: str, backend: str = "trtllm", dtype: str = "nvfp4"
+    ) -> None:
+        from aiconfigurator_core.sdk import common, engine, perf_database
+        from aiconfigurator_core.sdk.operations.gemm import GEMM
+
+        logging.getLogger("aiconfigurator_core").setLevel("ERROR")  # Copies lack its sidecar files.
+        self._engine, self._gemm, self._dtype = engine, GEMM, common.GEMMQuantMode[dtype]
+        self._database = perf_database.get_database_view(
+            system, backend, VERSIONS[backend], str(root), database_mode=mode, shared_layer=False
+        )
+
+    def operator(self, n: int, k: int) -> Any:
+        return self._gemm("gemm", 1.0, n, k, self._dtype)
+
+    def ask(self, operator: Any, m: int) -> float:
+        return float(operator._engine_query(self._database, x=m))
+
+    def one(self, m: int, n: int, k: int) -> float:
+        """NaN for a miss."""
+        from aiconfigurator_core.sdk.errors import PerfDataNotAvailableError
+
+        try:
+            return self.ask(self.operator(n, k), m)
+        except PerfDataNotAvailableError:
+            return np.nan
+
+    def as_json(self, operators: Sequence[Any]) -> str:
+        return str(self._engine.build_ops_json(operators))
+
+    def ask_rust(self, calls: Sequence[tuple[str, int]]) -> list[Any]:
+        """Its lowest entry point: a list of operators, as JSON, at one token count."""
+        evaluate = self._engine._probe_handle_for(self._database, None).evaluate_ops_json
+        return [evaluate(text, is_context=True, batch_size=1, s=1, x=m) for text, m in calls]
