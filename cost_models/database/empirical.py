@@ -47,7 +47,7 @@ class Empirical:
         for chunk in grid.chunks(len(site)):
             sites = self._shortlist(points[:, chunk], below[chunk], above[chunk])
             util[chunk] = self._util(points[:, chunk], sites)
-        return np.asarray(grid.operator.speed_of_light_ms(sizes, self._rates) / util)
+        return np.asarray(grid.operator.speed_of_light_ms(list(sizes), self._rates) / util)
 
     def one(self, sizes: Sizes, site: int) -> float:
         return float(self.many(np.array(sizes, dtype=float)[:, None], np.array([site]))[0])
@@ -72,4 +72,4 @@ class Empirical:
         utils = self._utils[column, sites[np.arange(len(sites)), rank]]
         with np.errstate(divide="ignore", invalid="ignore"):
             blend = np.nansum(utils / distance, axis=0) / (1 / distance).sum(axis=0)
-        return np.where(distance[0] == 0, utils[0], blend)
+        return np.asarray(np.where(distance[0] == 0, utils[0], blend))

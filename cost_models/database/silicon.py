@@ -97,7 +97,7 @@ class Silicon:
         near, distance = self._neighbours(sizes)
         util = self._light_ms(tokens, near) / self._on_curve(tokens, near)
         weight = 1 / (distance * distance + _SOFTENING)
-        light_ms = grid.operator.speed_of_light_ms(sizes, grid.rates)
+        light_ms = grid.operator.speed_of_light_ms(list(sizes), grid.rates)
         with np.errstate(invalid="ignore"):  # With no neighbour, 0 / 0 is the miss.
             return np.asarray(light_ms * weight.sum(axis=0) / (weight * util).sum(axis=0))
 

@@ -1,0 +1,69 @@
+"""Against the real tables, with aiconfigurator itself as the oracle."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from autotune_model import cli
+from autotune_model.cost_models.card_constants import CONSTANTS_FILE
+from autotune_model.cost_models.database import PerfDatabase
+from benchmarks.database_accuracy import held_out
+from benchmarks.fit_card_constants import fitted_file
+from benchmarks.published_tables import Aiconfigurator, measured, systems_folder
+
+pytest.importorskip("aiconfigurator_core")
+
+ORACLE = Path(__file__).parents[3] / "benchmarks" / "data" / "aic-oracle.csv"
+
+
+def test_the_recorded_answers_are_reproduced(capsys):
+    assert cli.main(["estimate", str(ORACLE), "--json"]) == 0
+    rows = csv.DictReader(ORACLE.read_text().splitlines())
+    for row, answer in zip(rows, json.loads(capsys.readouterr().out), strict=True):
+        assert answer.get("error", "") == row["error_class"], row
+        if not row["error_class"]:
+            assert answer["latency_ms"] == pytest.approx(float(row["latency_ms"]), rel=1e-9, abs=0)
+            assert answer["provenance"] == (row["provenance"] or "sol")
+            assert answer["source"] == row["source"]
+
+
+@pytest.mark.parametrize(
+    ("system", "backend", "dtype", "mode", "count"),
+    [
+        ("b200_sxm", "trtllm", "nvfp4", "SILICON", 3000),
+        ("b200_sxm", "trtllm", "nvfp4", "EMPIRICAL", 200),
+        ("h100_sxm", "vllm", "fp8_block", "HYBRID", 600),
+        ("gb300", "sglang", "int8_wo", "HYBRID", 100),
+    ],
+)
+def test_random_queries_agree_with_the_package(system, backend, dtype, mode, count):
+    random = np.random.default_rng(0)
+    # Round sizes fall at equal distances from several rows, which tries the tie rules.
+    round_sizes = 2 ** random.integers(2, 18, (count, 3)) * random.choice([2, 3, 5], (count, 3))
+    any_sizes = 2 ** random.uniform(0, 20, (count, 3))
+    queries = np.where(random.random((count, 3)) < 0.6, round_sizes, any_sizes).astype(int)
+    theirs = Aiconfigurator(systems_folder(), system, mode, backend, dtype)
+    ours = PerfDatabase().estimator(system, dtype, backend=backend, mode=mode)
+    expected_ms = [theirs.one(*query) for query in queries.tolist()]
+    np.testing.assert_allclose(ours.many(queries).latency_ms, expected_ms, rtol=1e-9)
+
+
+@pytest.mark.parametrize("mode", ["SILICON", "LEARNED"])
+def test_stored_expert_rows_come_back_exactly(mode):
+    sizes, latency_ms = measured("b200_sxm", op="moe", distribution="power_law_1.2")
+    first = np.unique(sizes, axis=0, return_index=True)[1]
+    experts = PerfDatabase().estimator("b200", op="moe", mode=mode, distribution="power_law_1.2")
+    assert np.array_equal(experts.many(sizes[first]).latency_ms, latency_ms[first])
+
+
+def test_learned_meets_its_target_on_unseen_sites():
+    error = held_out("b200_sxm", "trtllm", "site")["learned"]
+    assert error["median"] <= 1.5
+    assert error["p90"] <= 4.5
+
+
+def test_the_shipped_constants_are_what_the_script_makes():
+    assert json.loads(CONSTANTS_FILE.read_text())["cards"] == fitted_file()["cards"]
