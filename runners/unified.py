@@ -11,7 +11,7 @@ from autotune_model.runners import first_use
 from autotune_model.runners.base import DEFAULT_TACTIC, Launch, Runner, UnsupportedError
 from autotune_model.runners.kernel_cache import kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
-from autotune_model.tactics.candidate import Candidate, SubTactic
+from autotune_model.tactics.candidate import Candidate, SubTactic, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import Problem
@@ -103,7 +103,7 @@ class UnifiedRunner(Runner):
         runner, inner = self._split(sub_tactic)
         return runner.kernels(problem, device, inner)
 
-    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
+    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[Tactic, KernelSpec]]:
         for backend in self.allowed_backends:
             with suppress(UnsupportedError):
                 for sub_tactic, spec in backend_runner(backend).all_kernels(arch, output_dtype):
