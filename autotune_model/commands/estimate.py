@@ -1,6 +1,7 @@
 """``estimate``: an operator's latency from perf tables, for one query or a CSV of them."""
 
 import argparse
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from autotune_model.cost_models.database.estimator import checked_sizes, operato
 from autotune_model.cost_models.database.operators import OPERATORS
 from autotune_model.csv_rows import Row, read_rows
 from autotune_model.tactics.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # Each is a flag and a CSV column. A flag stands in for a column that is absent or empty.
 _CHOICES = {
@@ -63,6 +66,8 @@ def run(args: argparse.Namespace) -> Report:
         return _answer_flags(database, flags)
     rows = read_rows(args.queries, needed or operator.columns[:1], (*_CHOICES, *_SIZES))
     answers = _answer_rows(database, rows, flags)
+    if failures := sum("error" in answer for answer in answers):
+        logger.warning("%d of %d rows have no answer", failures, len(answers))
     return Report(answers, "" if args.json else _table(rows, answers))
 
 

@@ -118,6 +118,7 @@ class Catalog:
         facts = facts or _datasheet_facts(name)
         if not facts and not tables:
             systems = [files[0].stem for files in self._system_files.values()]
+            systems += sorted({key.card for key, _ in self._loose()} - set(self._system_files))
             choices = f"the tables have {', '.join(systems)}" if systems else INSTALL_HINT
             raise InputError(f"unknown system {name!r}; {choices}")
         return Card(name, facts, tables)

@@ -22,7 +22,7 @@ SHARED_SIZE_VARIANCES = (0.3, 0.1)  # For the first two sizes of a site: N and K
 SHARED_OCTAVES, OTHER_OCTAVES = 0.3, 6.0
 NOISE_VARIANCE = 0.03
 OUTLIER_ERROR = 0.03  # Past this, a row's pull on the costs stops growing.
-OUTLIER_MEDIANS = 4.0  # A row this many median errors off its neighbours is pulled in to there.
+STRAY_ERROR = 0.05  # A row further than this from what its neighbours say is pulled in to there.
 TRANSFER_EFFICIENCY = 0.8  # Of the speed of light, for the work that a donor does at other rates.
 _PRIOR_ROWS = 0.01  # How firmly a tiny table is held to launch + arithmetic + weights.
 
@@ -103,11 +103,10 @@ class Learned:
 def _fit_weights(covariance: Floats, residuals: Floats) -> Floats:
     """The posterior mean's weights, with stray timings kept from dragging their neighbours."""
     precision, tamed = np.linalg.inv(covariance), residuals
-    for _ in range(3):
+    for _ in range(8):
         left_out = tamed - precision @ tamed / precision.diagonal()[:, None]
-        errors = residuals - left_out
-        limit = OUTLIER_MEDIANS * np.median(np.abs(errors), axis=0)
-        tamed = left_out + np.clip(errors, -limit, limit)
+        # Half steps, since neighbours move at once and would overshoot each other.
+        tamed = (tamed + np.clip(residuals, left_out - STRAY_ERROR, left_out + STRAY_ERROR)) / 2
     return np.asarray(precision @ tamed)
 
 

@@ -36,7 +36,7 @@ class TableKey(NamedTuple):
 def card_name(system: str) -> str:
     """One name for all the spellings of a card."""
     device = known_device(system)
-    return system if device is None else device.name
+    return system.lower() if device is None else device.name
 
 
 def operator_sizes(problem: Problem) -> tuple[Operator, tuple[int, ...]]:

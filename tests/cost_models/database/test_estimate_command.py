@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from autotune_model import cli
+from tests import command_line
 
 
 @pytest.fixture
-def estimate(systems, capsys):
+def estimate(systems):
     systems.table(
         [*systems.gemm_grid(), systems.gemm(8, 512, 512, 0.0125, "nvfp4", "nvfp4_cutedsl")]
     )
@@ -18,7 +18,7 @@ def estimate(systems, capsys):
         if csv:
             (systems.root / "queries.csv").write_text(csv)
             given.append(str(systems.root / "queries.csv"))
-        return cli.main(given), *capsys.readouterr()
+        return command_line.run(*given)
 
     return run
 

@@ -7,22 +7,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from autotune_model import cli
 from autotune_model.cost_models.card_constants import CONSTANTS_FILE
 from autotune_model.cost_models.database import PerfDatabase
 from benchmarks.database_accuracy import held_out
 from benchmarks.fit_card_constants import fitted_file
 from benchmarks.published_tables import Aiconfigurator, measured, systems_folder
+from tests.command_line import json_of
 
 pytest.importorskip("aiconfigurator_core")
 
 ORACLE = Path(__file__).parents[3] / "benchmarks" / "data" / "aic-oracle.csv"
 
 
-def test_the_recorded_answers_are_reproduced(capsys):
-    assert cli.main(["estimate", str(ORACLE), "--json"]) == 0
+def test_the_recorded_answers_are_reproduced():
     rows = csv.DictReader(ORACLE.read_text().splitlines())
-    for row, answer in zip(rows, json.loads(capsys.readouterr().out), strict=True):
+    for row, answer in zip(rows, json_of("estimate", ORACLE), strict=True):
         assert answer.get("error", "") == row["error_class"], row
         if not row["error_class"]:
             assert answer["latency_ms"] == pytest.approx(float(row["latency_ms"]), rel=1e-9, abs=0)
