@@ -16,4 +16,7 @@ test: .venv/installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[test]"
+	# The tests drive only FlashInfer's autotuner; its kernels' libraries could move our pins.
+	$(BIN)/pip install --quiet --no-deps --no-compile \
+		"flashinfer-python==0.7.8; python_version >= '3.11'"
 	touch $@

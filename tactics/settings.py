@@ -5,6 +5,9 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+# TensorRT-LLM passes on to its workers only variables that start with TLLM or TRTLLM.
+HOST_SWITCH = "TLLM_AUTOTUNE_MODEL"
+
 from autotune_model.tactics.candidate import TimingMode
 
 
@@ -39,6 +42,12 @@ def strict() -> bool:
 def timing_mode() -> TimingMode:
     """AUTOTUNE_MODEL_EAGER=1: tune for, and serve, a model that runs without CUDA graphs."""
     return "eager" if os.environ.get("AUTOTUNE_MODEL_EAGER") == "1" else "graph_cold"
+
+
+def host_switch() -> str:
+    """TLLM_AUTOTUNE_MODEL: "1" or an effort turns the host plugin on. Empty when it is off."""
+    value = os.environ.get(HOST_SWITCH, "").strip().lower()
+    return "" if value in ("0", "false", "no", "off") else value
 
 
 def _folder(variable: str) -> Path | None:

@@ -1,0 +1,1 @@
+"""Adapters that let our search drive the autotuners of TensorRT-LLM and FlashInfer."""

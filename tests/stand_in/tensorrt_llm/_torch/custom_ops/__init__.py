@@ -1,0 +1,1 @@
+from . import torch_custom_ops  # noqa: F401
