@@ -1,70 +1,84 @@
-"""What is believed about the tactics of one problem, updated with each timing."""
+"""What is believed about the log latencies of one problem's tactics, timing by timing."""
 
 import math
-import statistics
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 
-from autotune_model.cost_models.features import H
+from autotune_model.cost_models.arrays import Floats
+from autotune_model.cost_models.calibration import Calibration
+from autotune_model.cost_models.prior import Expectations
 
-H.update(nu=4.0, noise=0.005, prior_n=6.0, risk=0.5)
-
-
-def tail_gain(z):
-    """E[max(z + t, 0)] for Student's t with 4 degrees of freedom."""
-    root = np.sqrt(4 + z * z)
-    return z / 2 + (z * z + 2) / (2 * root)
+EARLIER_WEIGHT = 8.0  # Against this problem's surprises, earlier ones count as this many.
+LEAST_SURPRISE, MOST_SURPRISE = 0.01, 9.0  # The second is relative: three standard deviations.
+CAUTION = 0.3  # An untimed pick is charged this many standard deviations.
+# Errors follow Student's t with 4 degrees of freedom, whose width is this share of its deviation.
+T_WIDTH = math.sqrt(0.5)
+T_90_PERCENT = 2.132 * T_WIDTH  # Standard deviations to each side that hold 90%.
 
 
 class Belief:
-    def __init__(self, points, mean, column, variance, scale, is_blind):
-        self.points, self.mean, self._column, self.variance = (
-            points,
-            mean.copy(),
-            column,
-            variance.copy(),
-        )
-        self.is_blind = is_blind
-        self.scale = scale
-        self._updates = []
-        self._columns = {}
-        self.timings = []
-        self.surprises = []
+    """A Student's t process: a surprise moves the means and widens every uncertainty."""
 
-    def column(self, i):
-        if i not in self._columns:
-            self._columns[i] = self._column(i)
-        column = self._columns[i]
-        for u in self._updates:
-            column = column - u * u[i]
-        return column
+    def __init__(
+        self,
+        expectations: Expectations,
+        mean: Floats,
+        variance: Floats,
+        covariance_with: Callable[[int], Floats],
+        calibration: Calibration,
+        log_factors: Floats,
+    ) -> None:
+        self.expectations = expectations
+        self.mean = mean
+        self.calibration = calibration
+        self.log_factors = log_factors  # [family, cost], as the earlier timings suggest.
+        self.timings: list[tuple[int, float]] = []
+        self.surprises: list[float] = []
+        self._variance = variance
+        self._initial_covariance_with = cache(covariance_with)
+        self._explained = np.zeros((0, len(mean)))  # A row for each timing.
 
-    def spread(self):
-        return math.sqrt(
-            (H["prior_n"] * self.scale + sum(self.surprises)) / (H["prior_n"] + len(self.surprises))
-        )
+    @property
+    def scale(self) -> float:
+        earlier = EARLIER_WEIGHT * self.calibration.scale
+        return (earlier + sum(self.surprises)) / (EARLIER_WEIGHT + len(self.surprises))
 
-    def expected(self):
-        return self.mean + H["risk"] * np.sqrt(self.variance) * self.spread()
+    @property
+    def sd(self) -> Floats:
+        return np.sqrt(np.maximum(self._variance, 0) * self.scale)
 
-    def update(self, i, samples):
-        y = math.log(statistics.median(samples))
-        column = self.column(i)
-        total = column[i] + H["noise"] ** 2
-        z2 = (y - self.mean[i]) ** 2 / total
-        self.surprises.append(min(z2, 9 * self.scale))
-        self.mean += column * (y - self.mean[i]) / total
-        u = column / math.sqrt(total)
-        self.variance -= u * u
-        self._updates.append(u)
-        self.timings.append((i, y))
+    @property
+    def cautious_mean(self) -> Floats:
+        return self.mean + CAUTION * self.sd
 
-    def expected_gains(self, leader):
-        column = self.column(leader)
-        sd = (
-            np.sqrt(np.maximum(self.variance + column[leader] - 2 * column, 1e-10))
-            * self.spread()
-            * 0.8
-        )
-        gains = sd * tail_gain((self.mean[leader] - self.mean) / sd)
-        gains[[i for i, _ in self.timings]] = 0
+    def update(self, index: int, latency_us: float) -> None:
+        measured = math.log(latency_us)
+        earlier = [each for i, each in self.timings if i == index]
+        if earlier:
+            self.calibration.add_repeat(measured - earlier[-1])
+        covariance = self._covariance_with(index)
+        variance = max(covariance[index], 0) + self.calibration.noise_variance
+        error = measured - self.mean[index]
+        if not earlier:
+            surprise = max(error**2 / variance, LEAST_SURPRISE)
+            self.surprises.append(min(surprise, MOST_SURPRISE * self.scale))
+        explained = covariance / math.sqrt(variance)
+        self.mean = self.mean + covariance * (error / variance)
+        self._variance = self._variance - explained**2
+        self._explained = np.vstack([self._explained, explained])
+        self.timings.append((index, measured))
+
+    def expected_gains(self, leader: int, margin: float) -> Floats:
+        """For each tactic, the mean amount by which it beats the leader by more than ``margin``."""
+        covariance = self._covariance_with(leader)
+        apart = np.maximum(self._variance + covariance[leader] - 2 * covariance, 1e-12)
+        width = np.sqrt(apart * self.scale) * T_WIDTH
+        ahead = self.mean[leader] - self.mean - margin
+        gains: Floats = ahead / 2 + (ahead**2 + 2 * width**2) / (2 * np.hypot(ahead, 2 * width))
         return gains
+
+    def _covariance_with(self, index: int) -> Floats:
+        explained = self._explained[:, index] @ self._explained
+        return self._initial_covariance_with(index) - explained

@@ -1,160 +1,90 @@
-"""Tactics on problems as points, and how alike the roofline's errors are at two points."""
+"""A tactic on a problem as a point in space. The roofline errs alike at nearby points."""
 
-from dataclasses import dataclass, fields
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from autotune_model.cost_models import roofline
-from autotune_model.cost_models.arrays import Bools, Floats, Ints
+from autotune_model.cost_models.arrays import Floats
 from autotune_model.tactics.device import Device
 
-H = dict(
-    tile=1.0,
-    tile_k=2.0,
-    cluster=2.0,
-    split=3.0,
-    flag=3.0,
-    mode=0.7,
-    position=2.0,
-    m=4.0,
-    n=4.0,
-    k=4.0,
-    waves=2.0,
-    fill=1.0,
-    tiles=3.0,
-    steps=4.0,
-    l_tile=2.0,
-    l_tile_k=3.0,
-    l_cluster=2.0,
-    l_split=3.0,
-    l_flag=4.0,
-    l_position=2.0,
-    a_shared=0.3,
-    a_kind=0.4,
-    a_geom=0.25,
-    a_const=0.04,
-    a_local=0.08,
-    a_problem=0.05,
-    a_kproblem=0.03,
-    a_nugget=0.012,
-    a_opaque=0.04,
-    a_bad=0.08,
-    dram=0.3,
-    pos=0.04,
-)
+# Each coordinate is divided by its length: the change over which an error is half forgotten.
+# Sizes and counts are in octaves. The lengths are the same for every family of kernels.
+PROBLEM_LENGTHS = {"m": 8, "n": 8, "k": 6, "k alignment": 12, "groups": 4, "output bytes": 4}
+SCHEDULE_LENGTHS = {
+    "waves": 6,
+    "CTAs per SM": 4,
+    "rounds": 3,
+    "row tiles": 6,
+    "steps": 12,
+    "wave fill": 0.7,
+    "occupancy": 0.5,
+    "row fill": 1.5,
+    "column fill": 0.5,
+    "is ragged": 3,
+}
+GEOMETRY_LENGTHS = {
+    "tile_m": 2,
+    "tile_n": 1.5,
+    "tile_k": 1.5,
+    "cluster_m": 1.5,
+    "cluster_n": 1.5,
+    "split_k": 8,
+    "stages": 3,
+    "warps": 3,
+    "swizzle": 6,
+    "is split": 2,
+    "raster_m": 3,
+    "prefetch": 3,
+    "persistent": 2,
+    "swap_ab": 1,
+    "two_cta": 1,
+    "cuda_cores": 1,
+    "predecode_act": 1,
+    "predecode_weight": 1,
+}
+_LENGTHS = np.array([*(PROBLEM_LENGTHS | SCHEDULE_LENGTHS | GEOMETRY_LENGTHS).values()])
+PROBLEM = slice(len(PROBLEM_LENGTHS))
+GEOMETRY = slice(-len(GEOMETRY_LENGTHS), None)
 
 
-@dataclass(frozen=True, slots=True)
-class Points:
-    costs_us: Floats
-    kind: Ints
-    geometry: Floats
-    state: Floats
-    problem: Floats
-    is_opaque: Bools
-    position: Floats
-
-    def __len__(self) -> int:
-        return len(self.kind)
-
-    def __getitem__(self, rows) -> "Points":
-        return Points(*(getattr(self, field.name)[rows] for field in fields(self)))
-
-    def __add__(self, other: "Points") -> "Points":
-        return Points(
-            *(np.concatenate((getattr(self, f.name), getattr(other, f.name))) for f in fields(self))
-        )
+class Points(NamedTuple):
+    costs_us: Floats  # [row, roofline.COSTS]
+    place: Floats  # [row, coordinate]: the problem, the schedule, then the geometry.
+    position: Floats  # log2(1 + the rank in a library's own order), or 0.
 
 
-def problem_coordinates(size_rows):
-    s = roofline.Sizes(*size_rows.T)
-    return np.log2(
-        np.stack(
-            [
-                8 + s.m / s.experts,
-                s.n,
-                s.k,
-                s.batch * s.experts,
-                s.act_bytes**4,
-                s.weight_bytes**4,
-                s.output_bytes,
-            ],
-            1,
-        )
-    )
-
-
-def points_of(device: Device, size_rows: Floats, geometry_rows: Floats, kind: Ints) -> Points:
+def points_of(device: Device, size_rows: Floats, geometry_rows: Floats) -> Points:
+    """``size_rows`` has one row, or one for each geometry."""
     sizes = roofline.Sizes(*size_rows.T)
     g = roofline.Kernels(geometry_rows, sizes)
-    work = roofline.work_of(device, sizes, g)
-    position = np.log2(1 + g.list_position)
-    geometry = np.array(
-        [
-            np.log2(g.tile_m),
-            np.log2(g.tile_n),
-            np.log2(g.tile_k),
-            np.log2(g.cluster_m),
-            np.log2(g.cluster_n),
-            np.log2(g.split_k) + (g.split_k > 1),
-            np.log2(g.swizzle) / 3,
-            g.raster_m,
-            g.prefetch,
-            g.persistent,
-            np.log2(g.warps),
-            np.log2(g.stages) / 2,
-            g.swap_ab,
-            g.two_cta,
-            g.cuda_cores,
-            g.predecode_act,
-            g.predecode_weight,
-            position * ~g.has_tile,
-        ]
-    ).T
-    state = np.array(
-        [
-            np.log2(work.waves),
-            work.waves / np.ceil(work.waves) * (work.waves > 0),
-            np.log2(work.tiles_m),
-            np.log2(work.steps),
-        ]
-    ).T
-    problem = np.broadcast_to(problem_coordinates(size_rows), (len(kind), 7))
-    return Points(work.costs_us, kind, geometry, state, problem, ~g.has_tile, position)
+    s = roofline.Schedule(device, sizes, g)
+    coordinates = [
+        *np.log2([s.waves, s.ctas_per_sm, s.rounds, s.tiles_m, s.steps]),
+        *(s.waves / s.ctas_per_sm, s.occupancy, s.row_fill, s.column_fill, s.row_fill < 1),
+        *np.log2([g.tile_m, g.tile_n, g.tile_k, g.cluster_m, g.cluster_n]),
+        *np.log2([g.split_k, g.stages, g.warps, g.swizzle]),
+        *(g.split_k > 1, g.raster_m, g.prefetch, g.persistent, g.swap_ab, g.two_cta),
+        *(g.cuda_cores, g.predecode_act, g.predecode_weight),
+    ]
+    place = np.empty((len(geometry_rows), len(_LENGTHS)))
+    place[:, PROBLEM] = _problem_coordinates(sizes)
+    place[:, PROBLEM.stop :] = np.array(coordinates).T
+    costs_us = roofline.costs_us(device, sizes, g, s)
+    return Points(costs_us, place / _LENGTHS, np.log2(1 + g.list_position))
 
 
-def similarity(a, b):
-    """1 / (1 + squared distance): a mixture of smooth kernels of every length."""
-    ones_a, ones_b = np.ones((len(a), 1)), np.ones((len(b), 1))
-    left = np.hstack([-2 * a, (a * a).sum(1, keepdims=True) + 1, ones_a])
-    right = np.hstack([b, ones_b, (b * b).sum(1, keepdims=True)])
-    result = left @ right.T
+def _problem_coordinates(sizes: roofline.Sizes) -> Floats:
+    k = sizes.k.astype(np.int64)
+    alignment = k & -k  # Rows whose stride is a large power of two collide in the caches.
+    tokens = sizes.m / sizes.experts + 4  # The smallest counts all fill one tile.
+    groups = sizes.batch * sizes.experts
+    return np.log2([tokens, sizes.n, sizes.k, alignment, groups, sizes.output_bytes]).T
+
+
+def similarity(a: Floats, b: Floats) -> Floats:
+    """1 / (1 + squared distance) for each pair of rows: smooth kernels of all lengths, mixed."""
+    result = a @ (-2 * b.T)
+    result += np.einsum("ij,ij->i", a, a)[:, None] + 1
+    result += np.einsum("ij,ij->i", b, b)
     return np.reciprocal(result, out=result)
-
-
-def scales():
-    h = H
-    geo = 1 / np.array(
-        [h["tile"]] * 2
-        + [h["tile_k"]]
-        + [h["cluster"]] * 2
-        + [h["split"]]
-        + [h["flag"]] * 6
-        + [h["mode"]] * 5
-        + [h["position"]]
-    )
-    loc = 1 / np.array(
-        [h["l_tile"]] * 2
-        + [h["l_tile_k"]]
-        + [h["l_cluster"]] * 2
-        + [h["l_split"]]
-        + [h["l_flag"]] * 6
-        + [h["mode"]] * 5
-        + [h["l_position"]]
-    )
-    state = 1 / np.array([h["waves"], h["fill"], h["tiles"], h["steps"]])
-    prob = 1 / np.array([h["m"], h["n"], h["k"], 3, 1, 1, 3])
-    cost = np.ones(len(roofline.COSTS))
-    cost[[0, 6]] = h["dram"]
-    return geo, loc, state, prob, cost

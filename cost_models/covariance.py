@@ -1,0 +1,94 @@
+"""How the prior's errors at two points go together. All figures are in log latency."""
+
+import numpy as np
+
+from autotune_model.cost_models import roofline
+from autotune_model.cost_models.arrays import Floats
+from autotune_model.cost_models.features import GEOMETRY, PROBLEM, similarity
+from autotune_model.cost_models.prior import Expectations
+
+# How far each cost's log factor may be off: for a whole family, and for one kernel within it.
+_FACTOR_SD = {
+    "launch": (0.3, 0.05),
+    "split-K launch": (0.7, 0.05),
+    "split-K traffic": (0.7, 0.2),
+    "predecode": (0.4, 0.05),
+    "ramp": (0.7, 0.7),
+    "epilogue": (0.7, 0.1),
+    "memory": (0.25, 0.03),
+    "L2": (0.6, 0.25),
+    "pipeline latency": (0.8, 0.3),
+    "math": (0.4, 0.1),
+    "SM loads": (0.6, 0.15),
+    "decode": (0.8, 0.15),
+    "ragged tiles": (1.0, 0.6),
+}
+# A last factor scales all of an SM's costs at once: how well the kernel is written.
+FAMILY_SD, KERNEL_SD = np.array([*map(_FACTOR_SD.get, roofline.COSTS), (0.5, 0.1)]).T
+SHARED_BY_FAMILIES = 0.3  # The share of the family factors' variance that is the GPU's own.
+CORRECTION_SD = 0.5  # Of the weight that a table's correction deserves.
+POSITION_SD = 0.03
+LOCAL_SD = 0.04  # What no factor explains, when memory decides...
+SM_LOCAL_SD = 0.06  # ...and what is added when the SMs do.
+PROBLEM_SD = 0.025  # Common to all tactics of a problem, and again half of it to each family.
+OWN_SD = 0.004  # Of one tactic at one problem...
+OWN_SHARE = 0.3  # ...with this share of its other local errors.
+# On the lengths of the features: kernels stay alike for longer, and problems for less.
+GEOMETRY_ZOOM, PROBLEM_ZOOM = 0.7, 4.0
+
+
+class Covariance:
+    """Among some rows, with the roofline taken as linear in its log factors."""
+
+    def __init__(self, rows: Expectations, shares: Floats) -> None:
+        self._rows = rows
+        sm_share = shares[:, roofline.IN_SM].sum(axis=1)
+        doubt = rows.doubt[:, None]
+        slopes = np.column_stack([shares, sm_share]) * doubt
+        hints = np.column_stack([rows.correction * CORRECTION_SD, rows.position * POSITION_SD])
+        self._of_family = np.hstack([slopes * FAMILY_SD, hints * doubt])
+        self._of_kernel = slopes * KERNEL_SD
+        self._local_sd = (LOCAL_SD + SM_LOCAL_SD * sm_share) * rows.doubt
+        self._problem = rows.place[:, PROBLEM] * PROBLEM_ZOOM
+        self._geometry = rows.place[:, GEOMETRY] * GEOMETRY_ZOOM
+        self._place = np.hstack([rows.place, shares])
+        local_variance = self._local_sd**2 + rows.table_sd**2
+        self._own = OWN_SD**2 + OWN_SHARE**2 * local_variance + rows.hidden_sd**2 / 4
+        self.variance: Floats = (
+            np.square(self._of_family).sum(axis=1)
+            + np.square(self._of_kernel).sum(axis=1)
+            + (local_variance + rows.hidden_sd**2 + 1.25 * PROBLEM_SD**2 + self._own)
+        )
+
+    def between(self, a: slice, b: slice) -> Floats:
+        rows = self._rows
+        factors = self._of_family[a] @ self._of_family[b].T
+        problem = similarity(self._problem[a], self._problem[b])
+        near = similarity(self._place[a], self._place[b])
+
+        result = similarity(self._geometry[a], self._geometry[b])
+        result *= self._of_kernel[a] @ self._of_kernel[b].T
+        result += np.outer(self._local_sd[a], self._local_sd[b]) * near
+        if rows.table_sd.any():
+            near *= near  # Tables have explained the smooth part, so what is left is rougher.
+            near *= near
+            result += np.outer(rows.table_sd[a], rows.table_sd[b]) * near
+        i, j = np.nonzero(rows.identity[a][:, None] == rows.identity[b])
+        is_same_point = (problem[i, j] > 1 - 1e-9) & (rows.position[a][i] == rows.position[b][j])
+        result[i, j] += rows.hidden_sd[a][i] * rows.hidden_sd[b][j] * problem[i, j]
+        result[i, j] += np.sqrt(self._own[a][i] * self._own[b][j]) * is_same_point
+
+        problem *= PROBLEM_SD**2
+        result += (1 - SHARED_BY_FAMILIES) * factors + problem / 4
+        result *= rows.family[a][:, None] == rows.family[b]
+        result += SHARED_BY_FAMILIES * factors + problem
+        return result
+
+    def log_factors(self, weights: Floats, family: int, doubt: float) -> Floats:
+        """A family's expected log factors, given the posterior's weights on the first rows."""
+        timed = slice(len(weights))
+        coupling = np.where(self._rows.family[timed] == family, 1, SHARED_BY_FAMILIES)
+        factors = (coupling * weights) @ self._of_family[timed, : len(FAMILY_SD)] * FAMILY_SD
+        of_costs: Floats = factors[:-1]
+        of_costs[roofline.IN_SM] += factors[-1]
+        return of_costs * doubt

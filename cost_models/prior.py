@@ -1,0 +1,147 @@
+"""What is expected of a tactic before any timing: the roofline, corrected by perf tables."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune_model.cost_models import roofline
+from autotune_model.cost_models.arrays import Bools, Floats, Ints, number_of, rows_at, stacked
+from autotune_model.cost_models.features import points_of
+from autotune_model.cost_models.table_model import TableModel
+from autotune_model.cost_models.table_sources import Source, TableSources, family_of
+from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.device import Device
+
+# The share of the roofline's error that is taken to remain after each kind of table.
+DOUBT: dict[Source, float] = {
+    "table": 0.15,
+    "other GPU": 0.3,
+    "other timing mode": 0.4,
+    "other version": 0.5,
+    "roofline": 1.0,
+}
+ROWS_TO_TRUST = 50  # A table of this many rows removes half of the variance, at most.
+
+# The log latency lost with each doubling of a tactic's rank in its library's own order.
+POSITION_COST = 0.03
+# How far a tactic may differ for reasons that its geometry does not show.
+LIBRARY_SD = 0.02  # It has a tile, but the library may pick one of several kernels for that.
+OPAQUE_SD = 0.06  # It has no tile.
+TWIN_SD = 0.1  # Another tactic has the very same geometry.
+
+
+class Family(NamedTuple):
+    example: Candidate
+    model: TableModel | None
+    source: Source
+    doubt: float
+
+
+class Expectations(NamedTuple):
+    """One row for each tactic on a problem. Latencies are logarithms."""
+
+    costs_us: Floats  # With the factors that the tables gave.
+    place: Floats
+    position: Floats
+    family: Ints
+    identity: Ints  # Equal for the same kernel, as far as that can be known.
+    correction: Floats
+    table_sd: Floats
+    hidden_sd: Floats
+    doubt: Floats
+    is_blind: Bools  # Nothing is known of it: no tile, no rank, no row in a table.
+
+
+class _Entries(NamedTuple):
+    geometry: Floats
+    family: Ints
+    identity: Ints
+    look: Ints  # Equal for equal geometry in one family.
+    kernel: Ints  # In the family's table model.
+    has_tile: Bools
+    has_position: Bools
+
+
+class Prior:
+    """Candidates are described once, when first met, and go by a number from then on."""
+
+    def __init__(self, device: Device, sources: TableSources) -> None:
+        self.families: list[Family] = []
+        self._device, self._sources = device, sources
+        self._numbers: dict[Candidate, int] = {}
+        self._family_numbers: dict[Hashable, int] = {}
+        self._identities: dict[Hashable, int] = {}
+        self._looks: dict[Hashable, int] = {}
+        self._identities_of_look: dict[int, set[int]] = defaultdict(set)
+        self._entries = self._described([])
+        self._has_twins = np.zeros(0, dtype=bool)
+
+    def numbers(self, candidates: Sequence[Candidate]) -> Ints:
+        known = len(self._numbers)
+        numbers = np.array([number_of(each, self._numbers) for each in candidates], dtype=np.int64)
+        if len(self._numbers) > known:
+            self._entries = stacked(self._entries, self._described(list(self._numbers)[known:]))
+            self._has_twins = np.array([len(i) > 1 for i in self._identities_of_look.values()])
+        return numbers
+
+    def expect(self, size_rows: Floats, numbers: Ints) -> Expectations:
+        """``size_rows`` has one row if the candidates are rivals, else one for each."""
+        entries = rows_at(self._entries, numbers)
+        points = points_of(self._device, size_rows, entries.geometry)
+        # Where the tile is known too, the roofline already explains part of the order.
+        correction = POSITION_COST * points.position / (1 + entries.has_tile)
+        variance = np.zeros(len(numbers))
+        for number, family in enumerate(self.families):
+            if family.model and len(rows := np.flatnonzero(entries.family == number)):
+                correction[rows], variance[rows] = family.model.correction(
+                    rows_at(points, rows), entries.kernel[rows], are_rivals=len(size_rows) == 1
+                )
+                points.costs_us[rows] *= np.exp(family.model.log_factors)
+        hidden_sd = np.where(entries.has_tile, entries.has_position * LIBRARY_SD, OPAQUE_SD)
+        is_new_twin = self._has_twins[entries.look] & (entries.kernel < 0)
+        return Expectations(
+            *points,
+            entries.family,
+            entries.identity,
+            correction,
+            np.sqrt(variance),
+            np.where(is_new_twin, TWIN_SD, hidden_sd),
+            np.array([family.doubt for family in self.families])[entries.family],
+            ~entries.has_tile & ~entries.has_position & (entries.kernel < 0),
+        )
+
+    def _described(self, candidates: Sequence[Candidate]) -> _Entries:
+        labels = np.array([self._labels(each) for each in candidates], dtype=np.int64).reshape(
+            -1, 4
+        )
+        geometries = [each.geometry for each in candidates]
+        return _Entries(
+            roofline.geometry_rows(geometries),
+            *(labels[:, 0], labels[:, 1], labels[:, 2], labels[:, 3]),
+            np.array([each.tile_n is not None for each in geometries], dtype=bool),
+            np.array([each.list_position is not None for each in geometries], dtype=bool),
+        )
+
+    def _labels(self, candidate: Candidate) -> tuple[int, int, int, int]:
+        family = number_of(family_of(candidate), self._family_numbers)
+        if family == len(self.families):
+            self.families.append(self._family(candidate))
+        geometry, name = candidate.geometry, candidate.sub_tactic
+        if geometry.tile_n is not None and geometry.list_position is not None:
+            # A place in a library's list names another kernel at another shape.
+            name = replace(geometry, list_position=None)
+        identity = number_of((family, name), self._identities)
+        look = number_of((family, geometry), self._looks)
+        self._identities_of_look[look].add(identity)
+        model = self.families[family].model
+        return family, identity, look, model.kernel_of(candidate) if model else -1
+
+    def _family(self, example: Candidate) -> Family:
+        if (found := self._sources.most_trusted(example)) is None:
+            return Family(example, None, "roofline", DOUBT["roofline"])
+        rows, source = found
+        doubt = max(DOUBT[source], (1 + len(rows.gap) / ROWS_TO_TRUST) ** -0.5)
+        return Family(example, TableModel(rows), source, doubt)

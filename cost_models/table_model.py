@@ -1,0 +1,132 @@
+"""What perf tables teach about one family of kernels."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import fields
+from operator import attrgetter
+
+import numpy as np
+
+from autotune_model.cost_models import roofline
+from autotune_model.cost_models.arrays import Floats, Ints, number_of, rows_at
+from autotune_model.cost_models.features import Points, points_of
+from autotune_model.cost_models.regression import Inputs, Regression
+from autotune_model.cost_models.table_sources import TableRows
+from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.geometry import Geometry
+
+# Each fit reads a sample, so that its cost does not grow with the table.
+FACTOR_ROWS = 1000
+FAMILY_ROWS, FAMILY_ANCHORS = 3000, 160
+KERNEL_ROWS, KERNEL_ANCHORS = 800, 80
+SAMPLED_GAP = 0.3  # A row this far behind its problem's best is half as likely to be sampled.
+
+# Standard deviations of log latency.
+FAMILY_SD = 0.1
+KERNEL_SD = 0.05
+FACTOR_SD = 0.1
+POSITION_SD = 0.03
+NOISE_SD = 0.025
+LOSER_SD = 0.1  # For each unit of gap: how badly a loser loses matters little.
+OUTLIER = 0.1
+CONTENDER_GAP = 0.4  # Further behind than this, a kernel's own fit is not worth making.
+
+_SCHEDULING_FIELDS = ("split_k", "swizzle", "raster_m", "list_position")
+_kernel_fields = attrgetter(*(f.name for f in fields(Geometry) if f.name not in _SCHEDULING_FIELDS))
+
+
+class TableModel:
+    """The roofline's factors, then two regressions on what is left: the family's, each kernel's."""
+
+    def __init__(self, rows: TableRows) -> None:
+        self._rows = rows
+        self._geometry = roofline.geometry_rows([each.geometry for each in rows.candidates])
+        self._goes_by_name = _has_twins(rows.candidates)
+        self._kernels: dict[Hashable, int] = {}
+        kernels = [number_of(self._key(each), self._kernels) for each in rows.candidates]
+        self._kernel_of_row = np.array(kernels)[rows.candidate_of_row]
+        self._kernel_fits: dict[int, Regression] = {}
+
+        sample = self._sample(np.arange(len(rows.gap)), FAMILY_ROWS)
+        points, measured = self._points(sample), rows.log_latency[sample]
+        self.log_factors = _fit_factors(points.costs_us[:FACTOR_ROWS], measured[:FACTOR_ROWS])
+        expected, inputs = self._roofline(points)
+        self._family_fit = Regression(
+            inputs, measured - expected, self._noise_variance(sample), FAMILY_SD, FAMILY_ANCHORS
+        )
+
+    def kernel_of(self, candidate: Candidate) -> int:
+        """The number of the candidate's kernel in the tables, or -1."""
+        return self._kernels.get(self._key(candidate), -1)
+
+    def correction(self, points: Points, kernels: Ints, are_rivals: bool) -> tuple[Floats, Floats]:
+        """What to add to the fitted roofline's log latency, and the variance that remains."""
+        expected, inputs = self._roofline(points)
+        correction, variance = self._family_fit.mean_and_variance(inputs)
+        variance += KERNEL_SD**2
+        expected += correction
+        refined = kernels >= 0
+        if are_rivals:
+            refined &= expected < expected.min() + CONTENDER_GAP
+        for kernel in set(kernels[refined].tolist()):
+            rows = np.flatnonzero(kernels == kernel)
+            extra, variance[rows] = self._fit(kernel).mean_and_variance(rows_at(inputs, rows))
+            correction[rows] += extra
+        return correction, variance
+
+    def _fit(self, kernel: int) -> Regression:
+        if kernel not in self._kernel_fits:
+            sample = self._sample(np.flatnonzero(self._kernel_of_row == kernel), KERNEL_ROWS)
+            expected, inputs = self._roofline(self._points(sample))
+            left = self._rows.log_latency[sample] - expected - self._family_fit.mean(inputs)
+            self._kernel_fits[kernel] = Regression(
+                inputs, left, self._noise_variance(sample), KERNEL_SD, KERNEL_ANCHORS
+            )
+        return self._kernel_fits[kernel]
+
+    def _key(self, candidate: Candidate) -> Hashable:
+        """Tactics that differ only in how one kernel is scheduled share their rows."""
+        if self._goes_by_name or candidate.geometry.tile_n is None:
+            return candidate.sub_tactic
+        key: Hashable = _kernel_fields(candidate.geometry)
+        return key
+
+    def _sample(self, rows: Ints, count: int) -> Ints:
+        """A fixed random sample, in which near-winners are likelier and come sooner."""
+        keys = np.random.default_rng(0).exponential(size=len(rows))
+        keys *= 1 + (self._rows.gap[rows] / SAMPLED_GAP) ** 2
+        kept = np.argpartition(keys, count)[:count] if len(rows) > count else np.arange(len(rows))
+        return rows[kept[np.argsort(keys[kept])]]
+
+    def _points(self, sample: Ints) -> Points:
+        rows = self._rows
+        sizes = rows.size_rows[rows.problem_of_row[sample]]
+        return points_of(rows.device, sizes, self._geometry[rows.candidate_of_row[sample]])
+
+    def _noise_variance(self, sample: Ints) -> Floats:
+        return NOISE_SD**2 + (LOSER_SD * self._rows.gap[sample]) ** 2
+
+    def _roofline(self, points: Points) -> tuple[Floats, Inputs]:
+        expected, shares = roofline.log_latency(points.costs_us, self.log_factors)
+        order = np.column_stack([points.position, points.position > 0])
+        linear = np.hstack([shares * FACTOR_SD, order * POSITION_SD])
+        return expected, Inputs(np.hstack([points.place, shares]), linear)
+
+
+def _has_twins(candidates: Sequence[Candidate]) -> bool:
+    """Whether geometry leaves out something that tells this family's tactics apart."""
+    named = {(c.geometry, c.sub_tactic) for c in candidates if c.geometry.list_position is None}
+    return len(named) > len({geometry for geometry, _ in named})
+
+
+def _fit_factors(costs_us: Floats, measured: Floats) -> Floats:
+    """Gauss-Newton on the absolute error, so that outliers count for little."""
+    ridge = 0.3
+    log_factors = np.zeros(len(roofline.COSTS))
+    for _ in range(8):
+        expected, shares = roofline.log_latency(costs_us, log_factors)
+        error = measured - expected
+        weighted = shares.T / np.hypot(1, error / OUTLIER)
+        curvature = weighted @ shares + ridge * np.eye(len(log_factors))
+        step = np.linalg.solve(curvature, weighted @ error - ridge * log_factors)
+        log_factors += step.clip(-1, 1)
+    return log_factors
