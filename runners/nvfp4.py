@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
 from autotune_model.tactics.problem import Problem
@@ -61,7 +62,7 @@ def unswizzle_scales(swizzled: Tensor, rows: int, k: int, batch: tuple[int, ...]
 
 def global_scale_of(x: Tensor) -> Tensor:
     """The factor that maps the largest magnitude in ``x`` to the largest that NVFP4 holds."""
-    largest = x.abs().amax().float()
+    largest = vector_norm(x, torch.inf).float() if x.numel() else x.new_zeros(1).float()
     return torch.where(largest > 0, E2M1_MAX * E4M3_MAX / largest, 1.0).reshape(1)
 
 
