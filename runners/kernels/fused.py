@@ -30,9 +30,10 @@ class FusedKernel(ABC):
     # Shared memory for ``count_tiles`` to keep a table in.
     table_bytes = 0
 
-    def __init__(self, layout: FusedLayout, ragged: bool) -> None:
+    def __init__(self, layout: FusedLayout, ragged: bool, widths: int = 1) -> None:
+        """``widths``: of MMA, evenly spaced, for tiles that are not full. Split-K needs one."""
         self.layout = layout
-        self.pipeline = Pipeline(layout, ragged)
+        self.pipeline = Pipeline(layout, ragged, widths)
 
     @abstractmethod
     def count_tiles(self, operands: Operands, job: Value, table: Value) -> Value:
@@ -54,9 +55,8 @@ class FusedKernel(ABC):
         """
 
     def rows_of(self, thread: Value) -> list[Value]:
-        """The rows of a tile that a thread computes: adjacent ones, for wide stores."""
-        count = self.layout.rows_per_thread
-        return [(thread >> 2) * count + row for row in range(count)]
+        """The two rows of a tile that a thread computes: adjacent ones, for wider stores."""
+        return [2 * (thread >> 2) + row for row in range(2)]
 
     @cute.jit
     def launch(
@@ -99,24 +99,22 @@ class FusedKernel(ABC):
         loading_warp = (
             cute.arch.make_warp_uniform(cute.arch.warp_idx()) - layout.consumer_threads // 32
         )
-        if (job.flags & 1) != 0:
-            cute.arch.griddepcontrol_launch_dependents()
         if const_expr(self.static_tiles):  # noqa: SIM102 (one test is made while compiling)
-            if (loading_warp >= 0) & ((job.flags & 4) != 0):
+            if loading_warp >= 0:
                 first = self._share(operands, job, ring, cute.arch.block_idx()[1], split_k)
                 self.pipeline.prefetch(ring, operands, first, loading_warp)
         self.pipeline.initialise(ring)
         tiles = self.count_tiles(operands, job, ring + self.pipeline.shared_bytes)
 
         # The accumulators of the largest tiles need the registers that loading does not.
-        shifts_registers = layout.warpgroups == 2 and layout.row_mmas * layout.tile_columns > 128
+        shifts_registers = layout.warpgroups == 2 and layout.tile_columns > 128
         if loading_warp >= 0:
             if const_expr(shifts_registers):
                 cute.arch.setmaxregister_decrease(40)
             if loading_warp < self.pipeline.loading_warps:
                 self._load_tiles(operands, job, ring, tiles, split_k, loading_warp)
-                if (job.flags & 2) != 0:
-                    cute.arch.griddepcontrol_launch_dependents()
+                # Any earlier, the next kernel's CTAs would only take bandwidth and slots from ours.
+                cute.arch.griddepcontrol_launch_dependents()
         else:
             if const_expr(shifts_registers):
                 cute.arch.setmaxregister_increase(232)
@@ -139,20 +137,30 @@ class FusedKernel(ABC):
     ) -> None:
         thread = cute.arch.thread_idx()[0]
         rows = self.rows_of(thread)
+        narrowest, widest = self.pipeline.column_step, self.layout.tile_columns
         step = Int32(0)
         for index in range(cute.arch.block_idx()[1], tiles, cute.arch.grid_dim()[1]):
             tile = self._share(operands, job, ring, index, split_k)
             cute.arch.griddepcontrol_wait()
             context = self.begin_tile(operands, job, tile, rows)
-            sums = self.pipeline.make_sums()
-            self.pipeline.multiply(ring, operands.row.k, tile, step, rows, sums)
+            for width in cutlass.range_constexpr(narrowest, widest + 1, narrowest):
+                if self.pipeline.width_of(tile) == width:
+                    sums = self.pipeline.make_sums(width)
+                    self.pipeline.multiply(ring, operands.row.k, tile, step, rows, sums)
+                    column = tile.first_column + 2 * (thread & 3)
+                    self._store_tile(job, context, ring, column, sums, split_k)
             step += tile.k_tile_end - tile.first_k_tile
-            column = tile.first_column + 2 * (thread & 3)
-            if split_k == 1:
-                for octet in cutlass.range_constexpr(self.layout.tile_columns // 8):
-                    self.store(job, context, column + 8 * octet, _by_column(_octet(sums, octet)))
-            elif const_expr(self.layout.can_split_k):
-                self._reduce_and_store(job, context, ring, column, sums, split_k)
+
+    @cute.jit
+    def _store_tile(
+        self, job: Value, context: Value, ring: Value, column: Value, sums: Value, split_k: Value
+    ) -> None:
+        has_one_width = self.pipeline.column_step == self.layout.tile_columns
+        if split_k == 1:
+            for octet in cutlass.range_constexpr(cute.size(sums) // 4):
+                self.store(job, context, column + 8 * octet, _by_column(_octet(sums, octet)))
+        elif const_expr(self.layout.can_split_k and has_one_width):
+            self._reduce_and_store(job, context, ring, column, sums, split_k)
 
     @cute.jit
     def _reduce_and_store(
@@ -164,9 +172,7 @@ class FusedKernel(ABC):
         slots, slot_bytes = ring + 16 * thread, 16 * layout.consumer_threads
         cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=layout.consumer_threads)
         for octet in cutlass.range_constexpr(layout.tile_columns // 8):
-            for mma in cutlass.range_constexpr(layout.row_mmas):
-                slot = octet * layout.row_mmas + mma
-                ptx.store("shared", slots + slot * slot_bytes, _octet(sums, octet)[mma])
+            ptx.store("shared", slots + octet * slot_bytes, _octet(sums, octet))
         # Only shared memory needs releasing, which is far quicker than a releasing arrival.
         ptx.execute("fence.release.sync_restrict::shared::cta.cluster;")
         # The loading warps have exited or will, which counts as arriving.
@@ -175,23 +181,20 @@ class FusedKernel(ABC):
 
         first_owned = (cute.arch.block_idx()[0] + (thread >> 5)) % split_k
         for owned in range(first_owned, layout.tile_columns // 8, split_k):
-            totals = [
-                _sum_over_cluster(slots + (owned * layout.row_mmas + mma) * slot_bytes, split_k)
-                for mma in range(layout.row_mmas)
-            ]
+            totals = _sum_over_cluster(slots + owned * slot_bytes, split_k)
             self.store(job, context, column + 8 * owned, _by_column(totals))
         # A CTA's shared memory must outlive its peers' reads.
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
 
-def _octet(sums: list[Value], octet: int) -> list[list[Value]]:
-    """A thread's four sums within eight columns, for each MMA tile."""
-    return [[tile_sums[4 * octet + index] for index in range(4)] for tile_sums in sums]
+def _octet(sums: Value, octet: int) -> list[Value]:
+    """A thread's four sums within eight columns."""
+    return [sums[4 * octet + index] for index in range(4)]
 
 
-def _by_column(octet: list[list[Value]]) -> list[list[Value]]:
-    return [[four[2 * half + column] for four in octet for half in range(2)] for column in range(2)]
+def _by_column(octet: list[Value]) -> list[list[Value]]:
+    return [octet[0::2], octet[1::2]]
 
 
 def _sum_over_cluster(address: Value, split_k: Value) -> list[Value]:

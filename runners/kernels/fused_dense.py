@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr
+from cutlass import Float32, Int32, Int64
 
-from autotune_model.runners.kernels import floats, ptx
+from autotune_model.runners.kernels import floats, ptx, tile_order
 from autotune_model.runners.kernels.column_operand import Packed
 from autotune_model.runners.kernels.entry import compile_entry
 from autotune_model.runners.kernels.fused import SUM_SHORTFALL, FusedKernel
@@ -15,18 +15,15 @@ from autotune_model.runners.kernels.fused_layout import FusedLayout
 from autotune_model.runners.kernels.fused_pipeline import Operands, Tile
 from autotune_model.runners.kernels.ptx import Value
 
-# Column tiles that concurrent CTAs share, so that both operands are reread from L2.
-_BAND_TILES = 8
-
 
 class _Job(NamedTuple):
     alpha: Value
-    bias: Value
+    row_bias: Value  # Each is 0 for none.
+    column_bias: Value
     out: Value
     batch: Value
     rows: Value
     columns: Value
-    flags: Value
 
 
 class _Context(NamedTuple):
@@ -43,13 +40,11 @@ class DenseKernel(FusedKernel):
         ragged: bool,
         output_dtype: str,
         rows_adjacent: bool,
-        bias_along: str | None,
     ) -> None:
-        """``rows_adjacent``: in the output. ``bias_along``: "rows", "columns" or None."""
+        """``rows_adjacent``: in the output. That commonest form takes no column bias."""
         super().__init__(layout, ragged)
         self.output_dtype = output_dtype
         self.rows_adjacent = rows_adjacent
-        self.bias_along = bias_along
 
     @cute.jit
     def __call__(
@@ -59,7 +54,8 @@ class DenseKernel(FusedKernel):
         column_values: Int64,
         column_scales: Int64,
         alpha: Int64,
-        bias: Int64,
+        row_bias: Int64,
+        column_bias: Int64,
         out: Int64,
         decoded: Int64,
         stream: CUstream,
@@ -69,18 +65,15 @@ class DenseKernel(FusedKernel):
         k: Int32,
         clusters: Int32,
         split_k: Int32,
-        flags: Int32,
     ) -> None:
         row = Packed(row_values, row_scales, rows, k)
         column = Packed(column_values, column_scales, columns, k)
-        job = _Job(alpha, bias, out, batch, rows, columns, flags)
+        job = _Job(alpha, row_bias, column_bias, out, batch, rows, columns)
         self.launch(row, column, (batch, batch), decoded, job, clusters, split_k, stream)
 
     def _tile_counts(self, job: _Job) -> tuple[Value, Value]:
-        layout = self.layout
-        return cute.ceil_div(job.rows, layout.tile_rows), cute.ceil_div(
-            job.columns, layout.tile_columns
-        )
+        row_tiles = cute.ceil_div(job.rows, self.layout.tile_rows)
+        return row_tiles, cute.ceil_div(job.columns, self.layout.tile_columns)
 
     def count_tiles(self, operands: Operands, job: _Job, table: Value) -> Value:
         row_tiles, column_tiles = self._tile_counts(job)
@@ -88,10 +81,9 @@ class DenseKernel(FusedKernel):
 
     def tile_at(self, operands: Operands, job: _Job, table: Value, index: Value) -> Tile:
         row_tiles, column_tiles = self._tile_counts(job)
-        entry, index = _divmod(index, row_tiles * column_tiles)
-        band, index = _divmod(index, row_tiles * _BAND_TILES)
-        row, column = _divmod(index, cutlass.min(column_tiles - band * _BAND_TILES, _BAND_TILES))
-        first_column = (band * _BAND_TILES + column) * self.layout.tile_columns
+        entry, index = tile_order.divide(index, row_tiles * column_tiles)
+        row, column = tile_order.row_and_column(index, row_tiles, column_tiles)
+        first_column = column * self.layout.tile_columns
         return Tile(entry, entry, row * self.layout.tile_rows, first_column, job.columns, 0, 0)
 
     def begin_tile(self, operands: Operands, job: _Job, tile: Tile, rows: list[Value]) -> _Context:
@@ -99,53 +91,45 @@ class DenseKernel(FusedKernel):
         row = tile.first_row + rows[0]
         entry_origin = Int64(tile.row_entry) * job.rows * job.columns
         origin = entry_origin + (row if self.rows_adjacent else Int64(row) * job.columns)
-        biased_rows = len(rows) if self.bias_along == "rows" else 0
-        biases = [self._bias(job, row + step, job.rows) for step in range(biased_rows)]
+        biases = [self._bias(job.row_bias, row + step, job.rows) for step in range(2)]
         return _Context(alpha, row, origin, biases)
 
-    def _bias(self, job: _Job, index: Value, end: Value) -> Value:
-        return floats.load_element(job.bias, Int64(index), self.output_dtype, index < end)
+    def _bias(self, bias: Value, index: Value, end: Value) -> Value:
+        wanted = (bias != 0) & (index < end)
+        return floats.load_element(bias, Int64(index), self.output_dtype, wanted)
 
     def store(self, job: _Job, context: _Context, column: Value, sums: list[list[Value]]) -> None:
-        results = [[total * context.alpha for total in totals] for totals in sums]
-        for step, values in enumerate(results):
-            if self.bias_along == "columns":
-                bias = self._bias(job, column + step, job.columns)
-                values[:] = [value + bias for value in values]
-            for row, bias in enumerate(context.row_biases):
-                values[row] += bias
+        results = [
+            [ptx.fma(totals[row], context.alpha, context.row_biases[row]) for row in range(2)]
+            for totals in sums
+        ]
         if self.rows_adjacent:
             index = context.origin + Int64(column) * job.rows
-            self._store_runs(job, index, results, context.row, job.rows, job.columns - column)
+            self._store_square(job, index, results, context.row, job.rows, job.columns - column)
         else:
-            runs = [list(run) for run in zip(*results, strict=True)]
+            biases = [self._bias(job.column_bias, column + step, job.columns) for step in range(2)]
+            lines = [[results[step][row] + biases[step] for step in range(2)] for row in range(2)]
             index = context.origin + column
-            self._store_runs(job, index, runs, column, job.columns, job.rows - context.row)
+            self._store_square(job, index, lines, column, job.columns, job.rows - context.row)
 
     @cute.jit
-    def _store_runs(
-        self, job: _Job, index: Value, runs: Value, first: Value, pitch: Value, runs_left: Value
+    def _store_square(
+        self, job: _Job, index: Value, lines: Value, first: Value, pitch: Value, lines_left: Value
     ) -> None:
-        """Store runs of adjacent elements, ``pitch`` apart, each from place ``first`` of a line."""
-        length, dtype = len(runs[0]), self.output_dtype
-        if pitch & (length - 1) == 0:
-            for line in cutlass.range_constexpr(len(runs)):
-                inside = (line < runs_left) & (first < pitch)
-                floats.store_run(job.out, index + Int64(pitch) * line, runs[line], dtype, inside)
+        """Store two adjacent elements from place ``first`` of each of two lines of the output."""
+        dtype = self.output_dtype
+        if pitch & 1 == 0:
+            for line in cutlass.range_constexpr(2):
+                inside = (line < lines_left) & (first < pitch)
+                floats.store_run(job.out, index + pitch * line, lines[line], dtype, inside)
         else:
-            for line in cutlass.range_constexpr(len(runs)):
-                for step in cutlass.range_constexpr(length):
-                    inside = (line < runs_left) & (first + step < pitch)
-                    place = index + Int64(pitch) * line + step
-                    floats.store_element(job.out, place, runs[line][step], dtype, inside)
-
-
-def _divmod(dividend: Value, divisor: Value) -> tuple[Value, Value]:
-    # Unsigned, because Python's rounding towards minus infinity costs extra instructions.
-    quotient = Int32(cutlass.Uint32(dividend) // cutlass.Uint32(divisor))
-    return quotient, dividend - quotient * divisor
+            for line in cutlass.range_constexpr(2):
+                for step in cutlass.range_constexpr(2):
+                    inside = (line < lines_left) & (first + step < pitch)
+                    place = index + pitch * line + step
+                    floats.store_element(job.out, place, lines[line][step], dtype, inside)
 
 
 def build(arch: str, layout: tuple[Any, ...], *options: Any) -> Any:
     kernel = DenseKernel(FusedLayout(*layout), *options)
-    return compile_entry(kernel, arch, addresses=8, sizes=7)
+    return compile_entry(kernel, arch, addresses=9, sizes=6)

@@ -21,7 +21,6 @@ _MAX_STAGES = 8
 
 class FusedLayout(NamedTuple):
     warpgroups: int  # That multiply. One more loads.
-    row_mmas: int  # MMA tiles that each warpgroup holds.
     tile_columns: int
     tile_k: int
     ctas_per_sm: int
@@ -30,11 +29,7 @@ class FusedLayout(NamedTuple):
 
     @property
     def tile_rows(self) -> int:
-        return self.warpgroups * self.row_mmas * MMA_ROWS
-
-    @property
-    def rows_per_thread(self) -> int:
-        return 2 * self.row_mmas
+        return self.warpgroups * MMA_ROWS
 
     @property
     def consumer_threads(self) -> int:
@@ -70,6 +65,12 @@ class FusedLayout(NamedTuple):
     def stages(self) -> int:
         share_bytes = _SHARED_BYTES_PER_SM // self.ctas_per_sm - _RESERVED_BYTES_PER_CTA
         return min(share_bytes // self.stage_bytes, _MAX_STAGES)
+
+    @property
+    def spare_bytes(self) -> int:
+        """Of a CTA's shared memory, after the driver's 1 KiB, the stages and their barriers."""
+        share_bytes = _SHARED_BYTES_PER_SM // self.ctas_per_sm - 1024
+        return share_bytes - self.stages * (self.stage_bytes + 16)
 
     @property
     def can_split_k(self) -> bool:

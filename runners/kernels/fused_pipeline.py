@@ -42,8 +42,10 @@ class Tile(NamedTuple):
 class Pipeline:
     """Holds compile-time facts only. ``ring`` is the shared-memory address of the first stage."""
 
-    def __init__(self, layout: FusedLayout, ragged: bool) -> None:
+    def __init__(self, layout: FusedLayout, ragged: bool, widths: int) -> None:
         self.layout = layout
+        # A tile that is not full loads and multiplies only as many of these steps as it needs.
+        self.column_step = layout.tile_columns // widths
         # TMA needs rows of a multiple of 16 bytes. Other rows are copied 8 bytes at a time.
         self.ragged = ragged
         self.rows_offset = layout.stages * layout.column_stage_bytes
@@ -64,19 +66,30 @@ class Pipeline:
             row_copy = _tma_load(row.values, Uint8, shape, self._row_box())
         if self.layout.predecode:
             shape = (column.rows, cute.ceil_div(column.k, CHUNK_K) * CHUNK_K, entries[1])
-            column_copy = _tma_load(decoded, Float16, shape, self._column_box(_SWIZZLE_K))
+            box = self._column_box(self.column_step, _SWIZZLE_K)
+            column_copy = _tma_load(decoded, Float16, shape, box)
         return Operands(row, column, *row_copy, *column_copy)
 
     def _row_box(self) -> Value:
         row_bytes = self.layout.tile_k // 2
         return cute.make_layout((self.layout.tile_rows, row_bytes), stride=(row_bytes, 1))
 
-    def _column_box(self, k: int) -> Value:
-        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, Float16)
-        return cute.tile_to_shape(atom, (self.layout.tile_columns, k), order=(0, 1))
+    def width_of(self, tile: Tile) -> Value:
+        if self.column_step == self.layout.tile_columns:
+            return self.column_step
+        steps = cute.ceil_div(tile.column_end - tile.first_column, self.column_step)
+        return cutlass.min(steps * self.column_step, self.layout.tile_columns)
 
-    def _column_tensor(self, address: Value, k: int) -> Value:
-        box = self._column_box(k)
+    def _column_box(self, width: int, k: int) -> Value:
+        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, Float16)
+        whole = cute.tile_to_shape(atom, (self.layout.tile_columns, k), order=(0, 1))
+        if width == self.layout.tile_columns:
+            return whole
+        first = cute.make_layout(((8, width // 8), whole.outer.shape[1]), stride=whole.outer.stride)
+        return cute.make_composed_layout(whole.inner, 0, first)
+
+    def _column_tensor(self, address: Value, width: int, k: int) -> Value:
+        box = self._column_box(width, k)
         pointer = cute.recast_ptr(_shared_pointer(Float16, address, 1024), box.inner)
         return cute.make_tensor(pointer, box.outer)
 
@@ -164,7 +177,7 @@ class Pipeline:
         expected_bytes = (
             len(runs) * runs[0][1]
             + (not self.ragged) * layout.row_stage_bytes
-            + layout.predecode * layout.column_stage_bytes
+            + layout.predecode * 2 * layout.tile_k * self.width_of(tile)
         )
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(filled, expected_bytes)
@@ -184,7 +197,10 @@ class Pipeline:
             cute.copy(operands.row_atom, source, target, tma_bar_ptr=filled)
 
         if const_expr(layout.predecode):
-            self._copy_columns(columns, operands, tile, k_tile, filled)
+            for first in cutlass.range_constexpr(0, layout.tile_columns, self.column_step):
+                if first < self.width_of(tile):
+                    step = tile._replace(first_column=tile.first_column + first)
+                    self._copy_columns(columns + 128 * first, operands, step, k_tile, filled)
         else:
             self._store_columns(columns, tasks, operands.column.k, k_tile)
             cute.arch.fence_view_async_shared()
@@ -215,7 +231,8 @@ class Pipeline:
     ) -> None:
         atom = operands.column_atom
         for k in range(0, self.layout.tile_k, _SWIZZLE_K):
-            box = self._column_tensor(columns + 2 * k * self.layout.tile_columns, _SWIZZLE_K)
+            address = columns + 2 * k * self.layout.tile_columns
+            box = self._column_tensor(address, self.column_step, _SWIZZLE_K)
             corner = (tile.first_column, k_tile * self.layout.tile_k + k, tile.column_entry)
             source, target = _tma_partition(atom, operands.column_coordinates, corner, box)
             cute.copy(atom, source, target, tma_bar_ptr=filled)
@@ -248,40 +265,38 @@ class Pipeline:
             for pair, unit in enumerate(units):
                 ptx.store("shared", row + 16 * ((4 * (word & 1) + pair) ^ (lane & 7)), unit)
 
-    def _mma(self) -> Value:
+    def _mma(self, width: int) -> Value:
         major = cute.nvgpu.OperandMajorMode.K
-        shape = (MMA_ROWS, self.layout.tile_columns, _MMA_K)
+        shape = (MMA_ROWS, width, _MMA_K)
         source = warpgroup.OperandSource.RMEM
         return warpgroup.MmaF16BF16Op(Float16, Float32, shape, source, major, major)
 
-    def make_sums(self) -> list[Value]:
-        """One accumulator for each of the warpgroup's MMA tiles."""
-        shape = cute.make_tiled_mma(self._mma()).partition_shape_C(
-            (MMA_ROWS, self.layout.tile_columns)
-        )
-        return [cute.make_rmem_tensor(shape, Float32) for _ in range(self.layout.row_mmas)]
+    def make_sums(self, width: int) -> Value:
+        """Sum ``4i + 2j + c`` is of the thread's row ``j``, and its column ``c`` in octet ``i``."""
+        shape = cute.make_tiled_mma(self._mma(width)).partition_shape_C((MMA_ROWS, width))
+        return cute.make_rmem_tensor(shape, Float32)
 
     @cute.jit
     def multiply(
-        self, ring: Value, k: Value, tile: Tile, step: Value, rows: list[Value], sums: list[Value]
+        self, ring: Value, k: Value, tile: Tile, step: Value, rows: list[Value], sums: Value
     ) -> None:
-        """Accumulate a tile. ``rows`` are the rows of the tile that this thread decodes.
+        """Accumulate a tile. ``rows`` are the two rows of the tile that this thread decodes.
 
         Any row may stand in any place of the MMA, so the epilogue picks what suits its stores.
         """
         layout = self.layout
         quad_lane = cute.arch.lane_idx() & 3
         value_offsets = [row * (layout.tile_k // 2) + 16 * quad_lane for row in rows]
-        # A 64-row tile may start in the middle of its band.
+        # A tile may start in the middle of a band.
+        band_rows = [row + (tile.first_row & 127) for row in rows]
         scale_offsets = [
             (row >> 7) * layout.scale_band_bytes
-            + nvfp4_bits.scale_row_offset(row + (tile.first_row & 127))
+            + nvfp4_bits.scale_row_offset(row)
             + (quad_lane >> 1) * nvfp4_bits.SCALE_TILE_BYTES
             + 2 * (quad_lane & 1)
-            for row in rows
+            for row in band_rows
         ]
-        for index in cutlass.range_constexpr(layout.row_mmas):
-            sums[index].fill(0.0)
+        sums.fill(0.0)
         stage, lap = self._stage_and_lap(step)
         previous = Int32(-1)
         for k_tile in cutlass.range(tile.first_k_tile, tile.k_tile_end, unroll=1):
@@ -308,16 +323,18 @@ class Pipeline:
         value_offsets: list[Value],
         scale_offsets: list[Value],
         blocks_left: Value,
-        sums: list[Value],
+        sums: Value,
     ) -> None:
         layout, (stage, previous) = self.layout, stages
         values = Int32(self._row_tensor(ring, stage).iterator.toint())
         scales = self._scales_address(ring, stage)
-        mma = cute.make_tiled_mma(self._mma())
-        columns = self._column_tensor(ring + stage * layout.column_stage_bytes, layout.tile_k)
+        width = 2 * cute.size(sums)
+        mma = cute.make_tiled_mma(self._mma(width))
+        address = ring + stage * layout.column_stage_bytes
+        columns = self._column_tensor(address, width, layout.tile_k)
         column_fragments = mma.make_fragment_B(mma.get_slice(0).partition_B(columns))
         # Longer batches cost fewer waits, but two of them must fit beside the accumulators.
-        words_per_batch = 2 if layout.row_mmas == 1 and layout.ctas_per_sm <= 2 else 1
+        words_per_batch = 2 if layout.ctas_per_sm <= 2 else 1
 
         for chunk in range(layout.tile_k // CHUNK_K):
             words = [ptx.load("shared", values + at + 64 * chunk, 16) for at in value_offsets]
@@ -343,26 +360,22 @@ class Pipeline:
                     self._release(ring, previous)
 
     def _issue(
-        self, mma: Value, decoded: dict[int, list[list[Value]]], columns: Value, sums: list[Value]
+        self, mma: Value, decoded: dict[int, list[list[Value]]], columns: Value, sums: Value
     ) -> None:
         """Multiply decoded words, each two MMA steps long, keyed by their place in the stage."""
-        products = []
+        fragments = {}
         for word, rows in decoded.items():
             for half in range(2):
-                for index, tile_sums in enumerate(sums):
-                    fragment = cute.make_rmem_tensor(
-                        mma.partition_shape_A((MMA_ROWS, _MMA_K)), Float16
-                    )
-                    registers = cute.recast_tensor(fragment, Int32)
-                    for register in range(4):
-                        row = rows[2 * index + register % 2]
-                        registers[register] = row[2 * half + register // 2]
-                    products.append((tile_sums, fragment[None, None, 0], 2 * word + half))
+                fragment = cute.make_rmem_tensor(mma.partition_shape_A((MMA_ROWS, _MMA_K)), Float16)
+                registers = cute.recast_tensor(fragment, Int32)
+                for register in range(4):
+                    registers[register] = rows[register % 2][2 * half + register // 2]
+                fragments[2 * word + half] = fragment[None, None, 0]
         atom = cute.make_mma_atom(mma.op)
         atom.set(warpgroup.Field.ACCUMULATE, True)
         warpgroup.fence()
-        for tile_sums, fragment, k_step in products:
-            cute.gemm(atom, tile_sums, fragment, columns[None, None, k_step], tile_sums)
+        for k_step, fragment in fragments.items():
+            cute.gemm(atom, sums, fragment, columns[None, None, k_step], sums)
         warpgroup.commit_group()
 
 

@@ -77,12 +77,11 @@ def decode_word_to_bytes(word: Value, bias: int) -> list[Value]:
     """Two words of four bytes, in order: twice each element's unscaled value, plus ``bias``."""
     # A selector with its top bit set yields the sign of the table's byte, which is zero. So one
     # look-up keeps the positive codes, and another with the signs flipped keeps the negative.
-    flipped = word ^ Int32(0x88888888 - (1 << 32))
-    biases = Int32(int.from_bytes(bytes([bias] * 4), "little", signed=True))
+    flipped = word ^ ptx.every_byte(0x88)
     return [
         ptx.permute_bytes(*_DOUBLED_MAGNITUDES, word >> shift)
         - ptx.permute_bytes(*_DOUBLED_MAGNITUDES, flipped >> shift)
-        + biases
+        + ptx.every_byte(bias)
         for shift in (0, 16)
     ]
 

@@ -66,6 +66,10 @@ def prefetch_l2(address: Value, when: Value) -> None:
     execute("prefetch.global.L2 [{$r0}];", address, when=when)
 
 
+def every_byte(byte: int) -> Value:
+    return Int32(int.from_bytes(bytes([byte] * 4), "little", signed=True))
+
+
 def permute_bytes(low: Value, high: Value, selector: Value) -> Value:
     return compute("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", Int32(low), Int32(high), Int32(selector))
 
