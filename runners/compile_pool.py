@@ -90,6 +90,7 @@ class _Worker:
             cwd=folder,  # "-m" puts the working folder first on the import path.
             env={**os.environ, "PYTHONPATH": search_path, "CUDA_VISIBLE_DEVICES": ""},
             encoding="ascii",
+            start_new_session=True,  # A Ctrl-C that the user survives must not fail a kernel.
         )
 
     def is_alive(self) -> bool:

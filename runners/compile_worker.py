@@ -3,12 +3,15 @@
 import ast
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 
 from filelock import FileLock
 
@@ -56,13 +59,23 @@ def _import_ffi_without_torch() -> None:
     del sys.modules["torch"]
 
 
+def _read_requests(requests: SimpleQueue[str]) -> None:
+    for line in sys.stdin:
+        requests.put(line)
+    # The parent has gone, however it went. Unwind now, so that no half-built file stays.
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 def serve() -> None:
     # The compiler prints, from C++ too, so answers take a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1, encoding="ascii")
     os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs start with it off.
+    requests: SimpleQueue[str] = SimpleQueue()
+    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
     _import_ffi_without_torch()
-    for request in sys.stdin:
-        module, arch, parameters, path = ast.literal_eval(request)
+    while True:
+        module, arch, parameters, path = ast.literal_eval(requests.get())
         failure = None
         try:
             compile_to(KernelSpec(module, arch, parameters), Path(path))

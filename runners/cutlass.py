@@ -172,7 +172,7 @@ def _hopper_tactics(written_dtype: str) -> Iterable[tuple[SubTactic, Geometry]]:
 
 
 def _blockscaled_tactics(arch: str) -> Iterable[tuple[SubTactic, Geometry]]:
-    """Those that the library lists as operators, less SM107's mixed-cluster forms."""
+    """The library's own. Where it mixes two cluster shapes on SM107, we take each alone."""
     rubin = arch == "sm_107a"
     for rows, columns, two_cta, cluster in product(
         (128, 256) if rubin else (128,),

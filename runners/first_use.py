@@ -16,6 +16,7 @@ from autotune_model.tactics.problem import Problem
 # Where the tests have compared every tactic with the reference.
 TESTED_SM_VERSIONS = frozenset({90})
 
+_CURRENT_GPU = "cuda"
 _passed: dict[Hashable, bool] = {}
 
 
@@ -41,15 +42,15 @@ def verify(problem: Problem, device: Device, tactic: Tactic, launch: Launch) -> 
                 f"done during a CUDA graph capture. Call the op once with N={problem.n}, "
                 f"K={problem.k} before capturing, or run the model under autotune()."
             )
-        _passed[key] = _gives_right_answer(problem, launch, torch.device("cuda"))
+        _passed[key] = _gives_right_answer(problem, launch)
     if not _passed[key]:
         raise TacticFailedError(f"{tactic} gives a wrong answer for {problem} on {device.name}")
 
 
-def _gives_right_answer(problem: Problem, launch: Launch, gpu: torch.device) -> bool:
+def _gives_right_answer(problem: Problem, launch: Launch) -> bool:
     # Not the caller's operands: a warm-up's are often zeros, which any kernel gets right.
-    operands = random_operands(problem, gpu)
-    out = empty_output(problem, gpu).fill_(torch.nan)
+    operands = random_operands(problem, _CURRENT_GPU)
+    out = empty_output(problem, _CURRENT_GPU).fill_(torch.nan)
     launch(*operands, out)
     return matches_reference(operands, out)
 
