@@ -16,7 +16,10 @@ CONSTANTS_FILE = Path(__file__).parent / "data" / "card_constants.json"
 class CardConstants(NamedTuple):
     launch_us: float  # One GEMM of next to no work, in a CUDA graph.
     memory_efficiency: float  # Of the datasheet bandwidth, streaming weights.
-    fp4_math_efficiency: float  # Of the datasheet FP4 rate.
+    fp4_math_efficiency: float  # Of the datasheet FP4 rate, in the main loop.
+    # The roofline's figures are for 16-bit MMAs. With FP4 ones, these multiply its costs of
+    fp4_latency_factor: float = 1.0  # stepping along K,
+    fp4_feed_factor: float = 1.0  # and moving tiles from L2 into an SM.
 
 
 @cache

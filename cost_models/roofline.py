@@ -160,6 +160,8 @@ def costs_us(device: Device, s: Sizes, g: Kernels, schedule: Schedule) -> Floats
     decoded = ~has_fp4_math * ((g.act_bytes < 1) * g.tile_m + (g.weight_bytes < 1) * g.tile_n)
     depth = schedule.steps * g.tile_k
     sm_depth = schedule.ctas_per_sm * depth
+    latency_us_per_k = LATENCY_US_PER_K * np.where(has_fp4_math, card.fp4_latency_factor, 1)
+    feed = np.where(has_fp4_math, card.fp4_feed_factor, 1)
 
     costs = (
         np.full(len(depth), card.launch_us - RAMP_US),
@@ -170,14 +172,14 @@ def costs_us(device: Device, s: Sizes, g: Kernels, schedule: Schedule) -> Floats
         schedule.rounds * RAMP_US,
         schedule.ctas_per_sm * g.tile_m * g.tile_n * s.output_bytes / L2_BYTES_PER_SM_US,
         moved / memory_per_us,
-        s.batch * schedule.tiles_m * schedule.tiles_n * s.k * fetched / l2_per_us,
-        schedule.rounds * depth * LATENCY_US_PER_K,
+        s.batch * schedule.tiles_m * schedule.tiles_n * s.k * fetched * feed / l2_per_us,
+        schedule.rounds * depth * latency_us_per_k,
         sm_depth * 2 * g.tile_m * g.tile_n / _flop_per_sm_us(device, card, g, has_fp4_math),
         # A pair of CTAs holds one operand's tile between them.
-        sm_depth * g.loaded_bytes_per_k * (1 - 0.25 * g.two_cta) / SM_BYTES_PER_US,
+        sm_depth * g.loaded_bytes_per_k * (1 - 0.25 * g.two_cta) * feed / SM_BYTES_PER_US,
         sm_depth * decoded / DECODED_PER_SM_US,
         # Rows past the end of M are often slower to load than real ones.
-        sm_depth * (1 - schedule.row_fill) * g.tile_m * g.act_bytes / SM_BYTES_PER_US,
+        sm_depth * (1 - schedule.row_fill) * g.tile_m * g.act_bytes * feed / SM_BYTES_PER_US,
     )
     return np.array(costs).T
 
