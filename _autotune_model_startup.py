@@ -25,7 +25,8 @@ class HostWatcher:
         if name not in HOST_MODULES:
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
+            # Until Python 3.12, a finder may have only the older find_module.
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 _attach_after_loading(spec)
                 return spec
         return None

@@ -112,7 +112,7 @@ class SimulatedGpu:
             synchronize=lambda *_: None,
             _sleep=lambda clocks: None,
         )
-        with cuda, mock.patch.object(profiles, "device_of", lambda tensor: self.device):
+        with cuda, mock.patch.object(profiles, "device_of", side_effect=lambda _: self.device):
             yield self
 
     @contextmanager

@@ -12,7 +12,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-
 from tensorrt_llm import IS_2026_LINE
 from tensorrt_llm._torch.profiling_cache import AutoTunerProfilingCache
 

@@ -3,10 +3,9 @@ import json
 import time
 from pathlib import Path
 
+import tensorrt_llm
 import torch
 from filelock import FileLock
-
-import tensorrt_llm
 
 
 class AutoTunerProfilingCache:

@@ -1,8 +1,6 @@
 """The NVFP4 op. Tests set ``kernels`` to a simulated GPU, or swap in a runner of real kernels."""
 
 import torch
-from torch import Tensor
-
 from tensorrt_llm import IS_2026_LINE
 from tensorrt_llm._torch.autotuner import (
     AutoTuner,
@@ -12,6 +10,7 @@ from tensorrt_llm._torch.autotuner import (
     TunableRunner,
     TuningConfig,
 )
+from torch import Tensor
 
 DEFAULT_BACKENDS = "cutlass,cublaslt,cuda_core"
 
