@@ -1,6 +1,6 @@
 """What is computed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -15,3 +15,12 @@ class Problem:
     op: str = "gemm"  # Or "grouped_gemm".
     groups: int = 1  # Batch entries of a "gemm", experts of a "grouped_gemm".
     form: tuple[str, ...] = ()  # Sorted options that change the work: "bias", "column_major".
+
+
+def layer_of(problem: Problem) -> Problem:
+    """What stays the same as the number of tokens changes."""
+    return replace(problem, m=0)
+
+
+def sizes_of(problem: Problem) -> str:
+    return f"M={problem.m}, N={problem.n}, K={problem.k}"

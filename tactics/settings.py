@@ -5,10 +5,10 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from autotune_model.tactics.candidate import TimingMode
+
 # TensorRT-LLM passes on to its workers only variables that start with TLLM or TRTLLM.
 HOST_SWITCH = "TLLM_AUTOTUNE_MODEL"
-
-from autotune_model.tactics.candidate import TimingMode
 
 
 def cache_dir() -> Path:

@@ -1,0 +1,172 @@
+"""Importing this registers ``torch.ops.autotune_model.*``."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from autotune_model import runtime
+from autotune_model.plans import PLANS, Plan
+from autotune_model.runners import nvfp4
+from autotune_model.runners.operands import (
+    ALIGNMENT_BYTES,
+    DTYPE_NAMES,
+    check_tensor,
+    empty_output,
+    problem_of,
+)
+from autotune_model.runners.quantize import quantize_on_gpu
+from autotune_model.runners.unified import parse_backends
+from autotune_model.tactics.errors import InputError
+
+# torch.library.custom_op would add 11 us to every call.
+LIBRARY = torch.library.Library("autotune_model", "FRAGMENT")
+LIBRARY.define(
+    "nvfp4_gemm(Tensor act_fp4, Tensor weight, Tensor act_sf, Tensor weight_scale, Tensor alpha, "
+    "ScalarType output_dtype, str? allowed_backends=None, Tensor? bias=None, "
+    "bool column_major=False) -> Tensor",
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
+LIBRARY.define(
+    "nvfp4_quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+# torch.cuda.current_device() without its check that CUDA has started. CPU builds lack it.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def gemm_plan(
+    act_fp4: Tensor,
+    weight: Tensor,
+    act_sf: Tensor,
+    weight_scale: Tensor,
+    alpha: Tensor,
+    output_dtype: torch.dtype,
+    allowed_backends: str | None = None,
+    bias: Tensor | None = None,
+    column_major: bool = False,
+) -> Plan:
+    """Validate a call on the GPU, and find its tactic."""
+    tensors: tuple[Tensor, ...] = (act_fp4, weight, act_sf, weight_scale, alpha)
+    addresses = act_fp4.data_ptr() | weight.data_ptr() | act_sf.data_ptr() | weight_scale.data_ptr()
+    if bias is not None:
+        tensors += (bias,)
+        addresses |= bias.data_ptr()
+    key = (
+        act_fp4.shape,
+        weight.shape,
+        output_dtype,
+        allowed_backends,
+        bias is None,
+        column_major,
+        current_gpu(),
+    )
+    if not addresses % ALIGNMENT_BYTES:
+        for plan in PLANS.get(key, ()):
+            if plan.accepts(*tensors):
+                return plan
+    problem = problem_of(
+        act_fp4, weight, act_sf, weight_scale, alpha, output_dtype, bias, column_major
+    )
+    out_like = empty_output(problem, "meta", batched=act_fp4.dim() == 3)
+    return runtime.new_plan(key, tensors, problem, out_like, allowed_backends)
+
+
+def _gemm_on_gpu(
+    act_fp4: Tensor,
+    weight: Tensor,
+    act_sf: Tensor,
+    weight_scale: Tensor,
+    alpha: Tensor,
+    output_dtype: torch.dtype,
+    allowed_backends: str | None = None,
+    bias: Tensor | None = None,
+    column_major: bool = False,
+) -> Tensor:
+    _, allocate, launch = gemm_plan(
+        act_fp4, weight, act_sf, weight_scale, alpha, output_dtype, allowed_backends, bias,
+        column_major,
+    )  # fmt: skip
+    out = allocate()
+    launch(act_fp4, weight, act_sf, weight_scale, alpha, bias, out)
+    return out
+
+
+def _gemm_output(
+    act_fp4: Tensor,
+    weight: Tensor,
+    act_sf: Tensor,
+    weight_scale: Tensor,
+    alpha: Tensor,
+    output_dtype: torch.dtype,
+    allowed_backends: str | None = None,
+    bias: Tensor | None = None,
+    column_major: bool = False,
+) -> Tensor:
+    parse_backends(allowed_backends)
+    problem = problem_of(
+        act_fp4, weight, act_sf, weight_scale, alpha, output_dtype, bias, column_major
+    )
+    return empty_output(problem, act_fp4.device, batched=act_fp4.dim() == 3)
+
+
+def _gemm_on_cpu(
+    act_fp4: Tensor,
+    weight: Tensor,
+    act_sf: Tensor,
+    weight_scale: Tensor,
+    alpha: Tensor,
+    output_dtype: torch.dtype,
+    allowed_backends: str | None = None,
+    bias: Tensor | None = None,
+    column_major: bool = False,
+) -> Tensor:
+    operands = (act_fp4, weight, act_sf, weight_scale, alpha)
+    out = _gemm_output(*operands, output_dtype, allowed_backends, bias, column_major)
+    return out.copy_(nvfp4.reference_gemm(*operands, output_dtype, bias))
+
+
+def _check_quantize(x: Tensor, global_scale: Tensor) -> None:
+    if x.dtype not in DTYPE_NAMES:
+        raise InputError(f"x must be {' or '.join(map(str, DTYPE_NAMES))}, not {x.dtype}")
+    if x.dim() not in (2, 3) or x.shape[-1] == 0 or x.shape[-1] % nvfp4.BLOCK:
+        raise InputError(
+            f"x must be [M, K] or [B, M, K] with K a positive multiple of {nvfp4.BLOCK}, "
+            f"not {tuple(x.shape)}"
+        )
+    check_tensor("global_scale", global_scale, (torch.float32,), x.device, aligned=False)
+    if global_scale.numel() != 1:
+        shape = tuple(global_scale.shape)
+        raise InputError(f"global_scale must have one element, not shape {shape}")
+
+
+def _quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    _check_quantize(x, global_scale)
+    if x.get_device() == current_gpu():
+        return quantize_on_gpu(x, global_scale)
+    with torch.cuda.device_of(x):
+        return quantize_on_gpu(x, global_scale)
+
+
+def _quantize_on_cpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    _check_quantize(x, global_scale)
+    return nvfp4.quantize(x.contiguous(), global_scale)
+
+
+def _quantize_outputs(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    _check_quantize(x, global_scale)
+    *batch, rows, k = x.shape
+    packed = x.new_empty((*batch, rows, k // 2), dtype=torch.uint8)
+    return packed, packed.new_empty((batch[0] if batch else 1) * nvfp4.scale_bytes(rows, k))
+
+
+LIBRARY.impl("nvfp4_gemm", _gemm_on_gpu, "CUDA")
+LIBRARY.impl("nvfp4_gemm", _gemm_on_cpu, "CPU")
+torch.library.register_fake("autotune_model::nvfp4_gemm", _gemm_output, lib=LIBRARY)
+LIBRARY.impl("nvfp4_quantize", _quantize_on_gpu, "CUDA")
+LIBRARY.impl("nvfp4_quantize", _quantize_on_cpu, "CPU")
+torch.library.register_fake("autotune_model::nvfp4_quantize", _quantize_outputs, lib=LIBRARY)
+
+nvfp4_gemm = torch.ops.autotune_model.nvfp4_gemm.default
+nvfp4_quantize = torch.ops.autotune_model.nvfp4_quantize.default

@@ -1,0 +1,55 @@
+"""The ops' fast path: all that was validated, chosen and bound for a call seen before."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Both are what torch.compile's own guards and generated code call. In Python, comparing five
+# tensors' sizes, strides, dtypes and devices would take as long as the rest of the op.
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda
+
+from autotune_model.tuning.workloads import AnyLaunch
+
+MAX_KEYS = 1 << 16
+MAX_PLANS_PER_KEY = 4  # Layers of one shape may differ in, say, a Parameter for a Tensor.
+
+
+class Plan(NamedTuple):
+    accepts: Callable[..., bool]  # Whether tensors are like those that were validated.
+    allocate: Callable[[], Tensor]
+    launch: AnyLaunch
+
+
+# The ops read this with no lock. Their keys hold the current GPU, and whatever else differs
+# between calls that ``accepts`` cannot see.
+PLANS: dict[Hashable, tuple[Plan, ...]] = {}
+
+
+def make_plan(tensors: Sequence[Tensor], out_like: Tensor, launch: AnyLaunch) -> Plan:
+    """A plan for calls with tensors like these, made while the same GPU is current."""
+    guards = TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    )
+    layout = (tuple(out_like.shape), out_like.stride(), out_like.dtype)
+    plan = Plan(guards.check, partial(_empty_strided_cuda, *layout), launch)
+    index = tensors[0].get_device()
+    if index == torch.cuda.current_device():
+        return plan
+    on_their_gpu = partial(_with_gpu_current, index)
+    return Plan(plan.accepts, partial(on_their_gpu, plan.allocate), partial(on_their_gpu, launch))
+
+
+def remember(key: Hashable, plan: Plan) -> None:
+    if len(PLANS) >= MAX_KEYS:
+        PLANS.clear()
+    PLANS[key] = (plan, *PLANS.get(key, ()))[:MAX_PLANS_PER_KEY]
+
+
+def _with_gpu_current(index: int, function: Callable[..., Any], *arguments: object) -> Any:
+    with torch.cuda.device(index):
+        return function(*arguments)

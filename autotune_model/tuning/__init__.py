@@ -1,0 +1,1 @@
+"""Runs the search on a GPU, in a worker process or on a recording, and keeps what it finds."""

@@ -1,0 +1,112 @@
+"""Tunes a model's layers, on one GPU or shared out among the ranks of a job. No torch."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from tqdm import tqdm
+
+from autotune_model.shapes import LayerShape
+from autotune_model.tactics.buckets import token_buckets
+from autotune_model.tactics.errors import InputError, TacticFailedError
+from autotune_model.tactics.problem import Problem
+from autotune_model.tuning.ranks import Ranks
+from autotune_model.tuning.rig import Rig
+from autotune_model.tuning.store import Store
+from autotune_model.tuning.tuner import Options, Tuned, Tuner
+from autotune_model.winner_cache import Winner
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    name: str
+    problem: Problem  # With M = 0.
+    max_rows: int
+
+    def buckets(self) -> list[Problem]:
+        return [replace(self.problem, m=m) for m in token_buckets(self.max_rows)]
+
+
+@dataclass(frozen=True, slots=True)
+class TunedLayer:
+    layer: Layer
+    results: Sequence[Tuned]  # In ascending M.
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Warmup:
+    layers: Sequence[TunedLayer]
+    seconds: Mapping[str, float]  # By activity, summed over the ranks.
+
+
+def layers_of(
+    shapes: Sequence[LayerShape], max_tokens: int, output_dtype: str = "bfloat16"
+) -> list[Layer]:
+    """One for each distinct GEMM."""
+    layers: dict[Problem, Layer] = {}
+    for shape in shapes:
+        problem = Problem(0, shape.n, shape.k, output_dtype=output_dtype)
+        if shape.experts is not None:
+            problem = replace(problem, op="grouped_gemm", groups=shape.experts)
+        layers.setdefault(problem, Layer(shape.layer, problem, max_tokens * shape.rows_per_token))
+    return list(layers.values())
+
+
+def warm_up(
+    rig: Rig, store: Store, layers: Sequence[Layer], options: Options, ranks: Ranks
+) -> Warmup:
+    """Ranks take whole layers, since each bucket teaches the next. All end with every winner."""
+    peers = ranks.peers(store.facts)
+    _merge_winners(store, layers, ranks, peers)
+    tuner = Tuner(rig, store, options)
+    # Unfinished layers first, so that they are dealt out evenly.
+    queue = sorted(layers, key=lambda layer: all(map(tuner.is_settled, layer.buckets())))
+    mine = ranks.share(queue, peers)
+    total = sum(len(layer.buckets()) for layer in mine)
+    with tqdm(total=total, desc="Tuning", unit="bucket", disable=ranks.rank > 0) as progress:
+        tuned = [_tune_layer(tuner, layer, progress) for layer in mine]
+    for winner in _merge_winners(store, mine, ranks, peers):
+        with suppress(TacticFailedError), tuner.stopwatch.charging("compiling"):
+            rig.prepare(winner.problem, winner.tactic)  # This machine will serve it too.
+    shares = ranks.gather((tuned, dict(tuner.stopwatch.seconds)))
+    by_layer = {each.layer: each for peer in peers for each in shares[peer][0]}
+    seconds: dict[str, float] = {}
+    for peer in peers:
+        for activity, spent in shares[peer][1].items():
+            seconds[activity] = seconds.get(activity, 0.0) + spent
+    return Warmup([by_layer[layer] for layer in layers], seconds)
+
+
+def _tune_layer(tuner: Tuner, layer: Layer, progress: tqdm) -> TunedLayer:
+    """A layer that fails must not cost the others, or leave the other ranks waiting."""
+    results, error, buckets = [], None, set(layer.buckets())
+    try:
+        for tuned in tuner.tune_layer(layer.problem, layer.max_rows):
+            results.append(tuned)
+            progress.update(tuned.outcome.problem in buckets)
+    except (InputError, TacticFailedError) as failure:
+        error = str(failure)
+    return TunedLayer(layer, sorted(results, key=lambda tuned: tuned.outcome.problem), error)
+
+
+def _merge_winners(
+    store: Store, offered: Sequence[Layer], ranks: Ranks, peers: Sequence[int]
+) -> list[Winner]:
+    """Give every peer the fastest of their winners for each problem. Returns the agreed ones."""
+    if ranks.count == 1:
+        return []
+    mine = [winner for layer in offered for winner in store.winners_of(layer.problem).values()]
+    offers = ranks.gather(mine)
+    timed = [each for peer in peers for each in offers[peer] if each.latency_us is not None]
+    agreed: dict[Problem, Winner] = {}
+    for winner in sorted(timed, key=lambda winner: winner.latency_us or 0.0):
+        agreed.setdefault(winner.problem, winner)
+    store.load()  # Ranks that share a folder have little to copy.
+    for problem, winner in agreed.items():
+        if store.winners_of(problem).get(problem.m) != winner:
+            store.add(winner)
+    return list(agreed.values())

@@ -1,0 +1,60 @@
+"""Operands to time each op on, and the check of its result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from autotune_model.runners.check import Check, project_weight
+from autotune_model.runners.nvfp4 import Operands, random_operands
+from autotune_model.runners.operands import empty_output
+from autotune_model.tactics.problem import Problem
+
+AnyLaunch = Callable[..., None]
+
+
+class Workload(Protocol):
+    """Random operands of one layer. Never the caller's, which in a warm-up are often zeros."""
+
+    @property
+    def weights(self) -> Sequence[Tensor]:
+        """The packed weight and its scales, which every M shares."""
+
+    def arguments(self, problem: Problem) -> Sequence[Any]:
+        """A launch's arguments, outputs included, with the weights second and fourth."""
+
+    def checker(self, arguments: Sequence[Any]) -> Callable[[AnyLaunch], bool]:
+        """Tells whether a launch gets these arguments' result right."""
+
+
+class GemmWorkload:
+    def __init__(self, layer: Problem, device: torch.device) -> None:
+        self._device = device
+        self._operands = random_operands(replace(layer, m=1), device)
+        self._projection = project_weight(*self.weights)
+
+    @property
+    def weights(self) -> Sequence[Tensor]:
+        return self._operands.weight, self._operands.weight_scale
+
+    def arguments(self, problem: Problem) -> Sequence[Any]:
+        tokens = random_operands(replace(problem, n=1), self._device, seed=1)
+        operands = self._operands._replace(act_fp4=tokens.act_fp4, act_sf=tokens.act_sf)
+        return (*operands, empty_output(problem, self._device))
+
+    def checker(self, arguments: Sequence[Any]) -> Callable[[AnyLaunch], bool]:
+        *operands, out = arguments
+        check = Check(Operands(*operands), self._projection)
+
+        def is_right(launch: AnyLaunch) -> bool:
+            out.fill_(torch.nan)  # Or another tactic's result would pass for this one's.
+            launch(*arguments)
+            return check.matches(out)
+
+        return is_right
+
+
+# By ``Problem.op``.
+WORKLOADS: dict[str, Callable[[Problem, torch.device], Workload]] = {"gemm": GemmWorkload}

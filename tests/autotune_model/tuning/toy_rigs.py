@@ -1,0 +1,77 @@
+"""Rigs over a small slice of the recorded H100 sweep, for tests that start real processes."""
+
+import os
+import random
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from autotune_model import cli
+from autotune_model.commands import gpu_job
+from autotune_model.cost_models.tables import read_table, table_of
+from autotune_model.replay import Recording
+from autotune_model.tactics.errors import TacticFailedError
+from autotune_model.tuning.recorded_rig import RecordedRig
+from autotune_model.tuning.rig import GpuLostError
+
+SWEEP = Path(__file__).parents[3] / "benchmarks" / "data" / "h100.parquet"
+MAX_TOKENS = 8
+
+
+@cache
+def small_sweep(shape_count=3, max_tokens=MAX_TOKENS):
+    """The 4-bit family, relabelled as the op's own dtype."""
+    table = read_table(SWEEP)
+    shapes = list(dict.fromkeys((c.problem.n, c.problem.k) for c in table.contests))[:shape_count]
+    wanted = [
+        (problem.n, problem.k) in shapes and problem.m <= max_tokens and "nvfp4" in problem.dtype
+        for problem in (contest.problem for contest in table.contests)
+    ]
+    rows = table.select(wanted)
+    return table_of([replace(row, problem=replace(row.problem, dtype="nvfp4")) for row in rows])
+
+
+def write_shapes(path, table):
+    shapes = dict.fromkeys((contest.problem.n, contest.problem.k) for contest in table.contests)
+    path.write_text("n,k\n" + "".join(f"{n},{k}\n" for n, k in shapes))
+    return str(path)
+
+
+@dataclass
+class FaultyRig(RecordedRig):
+    """``faults`` maps a tactic, or a problem, to what timing it does."""
+
+    faults: dict
+    noise: float = 0.0
+
+    def __post_init__(self):
+        super().__init__(Recording(small_sweep()))
+        self.timed = []
+
+    def measure(self, problem, tactic, best_us):
+        match self.faults.get(tactic) or self.faults.get(problem):
+            case "crashes":
+                os._exit(11)
+            case "hangs":
+                time.sleep(600)
+            case "ruins":
+                raise GpuLostError(f"{tactic} ruined the CUDA context")
+            case "fails":
+                raise TacticFailedError("it fails")
+            case "interrupts":
+                raise KeyboardInterrupt
+        self.timed.append((problem, tactic))
+        factor = 1 + self.noise * random.random()
+        return [factor * us for us in super().measure(problem, tactic, best_us)]
+
+
+if __name__ == "__main__":
+    # One rank of the real command line, on a noisy recording. FAULT applies to its last bucket.
+    last_buckets = [c.problem for c in small_sweep().contests if c.problem.m == MAX_TOKENS]
+    rig = FaultyRig(dict.fromkeys(last_buckets, os.environ.get("FAULT")), noise=0.1)
+    gpu_job.IsolatedRig = lambda make_rig: rig
+    with closing(rig):
+        sys.exit(cli.main(sys.argv[1:]))
