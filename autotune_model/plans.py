@@ -9,7 +9,7 @@ from torch import Tensor
 
 # Both are what torch.compile's own guards and generated code call. In Python, comparing five
 # tensors' sizes, strides, dtypes and devices would take as long as the rest of the op.
-from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda  # type: ignore[attr-defined]
 
 from autotune_model.tuning.workloads import AnyLaunch
 
@@ -30,11 +30,9 @@ PLANS: dict[Hashable, tuple[Plan, ...]] = {}
 
 def make_plan(tensors: Sequence[Tensor], out_like: Tensor, launch: AnyLaunch) -> Plan:
     """A plan for calls with tensors like these, made while the same GPU is current."""
-    guards = TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
-    )
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     layout = (tuple(out_like.shape), out_like.stride(), out_like.dtype)
     plan = Plan(guards.check, partial(_empty_strided_cuda, *layout), launch)
     index = tensors[0].get_device()

@@ -77,8 +77,6 @@ def autotune(
         with _lock:
             _sessions.remove(session)
             _forget_choices()
-    if any(not tuned.was_cached for tuned in session.results):
-        torch.cuda.empty_cache()  # Frameworks size their KV cache by what the driver says is free.
 
 
 def load_winners(allowed_backends: str | None = None) -> int:

@@ -4,10 +4,15 @@ import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
+from unittest import mock
 
+import torch
+
+from autotune_model import dispatcher
 from autotune_model.commands.demo import LLAMA_8B, tables_without_llama
+from autotune_model.cost_models.tables import Table
 from autotune_model.replay import regret_percent
 from autotune_model.tactics.candidate import Tactic
 from autotune_model.tactics.problem import Problem
@@ -17,6 +22,8 @@ from autotune_model.tuning.quarantine import Quarantine
 from autotune_model.tuning.tuner import Options, Tuner
 
 BUCKETS = [bucket for layer in LLAMA_8B for bucket in layer.buckets()]
+# Neither a bucket nor half-way between two.
+BETWEEN = [replace(layer.problem, m=m) for layer in LLAMA_8B for m in (11, 40, 150, 620)]
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,13 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     picks = {each: [t.pick(each) for tunes in cases.values() for t in tunes] for each in BUCKETS}
     start_s = time.perf_counter()
     audited = audit(rig, quarantine, picks)
+    sweep_s = time.perf_counter() - start_s
     summary: dict[str, Any] = {
         "table_rows": sum(map(len, tables)),
-        "full_sweep": {"timings": _sweep_size(audited), "wall_s": time.perf_counter() - start_s},
+        "full_sweep": {"timings": _sweep_size(audited), "wall_s": sweep_s},
         "first_tune": {"wall_s": first.wall_s, "seconds": dict(first.tuner.stopwatch.seconds)},
         **{case: _summary(tunes, audited) for case, tunes in cases.items() if tunes},
+        "regret_percent_between_buckets": _between_buckets(rig, quarantine, first, tables),
     }
     rows = [
         {
@@ -86,6 +95,29 @@ def _tune(rig: LiveRig, quarantine: Quarantine, options: Options) -> Tune:
     return Tune(tuner, time.perf_counter() - start_s)
 
 
+def _between_buckets(
+    rig: LiveRig, quarantine: Quarantine, tune: Tune, tables: Sequence[Table]
+) -> dict[str, dict[str, float]]:
+    """What the op serves after that tune, beside the winner of the power of two below."""
+    server = dispatcher.Dispatcher(torch.device("cuda", 0), None)
+    server.store = tune.tuner.store
+    with mock.patch.object(dispatcher, "shipped_tables", return_value=tables):
+        picks = {
+            each: [server.choose(each)[0], tune.pick(replace(each, m=1 << each.m.bit_length() - 1))]
+            for each in BETWEEN
+        }
+    audited = audit(rig, quarantine, picks)
+    return {
+        name: _regret([audited[each].regret(picks[each][column]) for each in BETWEEN])
+        for column, name in enumerate(("served", "rounding down"))
+    }
+
+
+def _regret(regrets: Sequence[float | None]) -> dict[str, float]:
+    known = [regret for regret in regrets if regret is not None]
+    return {**regret_percent(known), "picks_that_did_not_run": len(regrets) - len(known)}
+
+
 def _sweep_size(audited: Mapping[Problem, Audited]) -> int:
     return sum(each.candidate_count for each in audited.values())
 
@@ -102,7 +134,6 @@ def _summary(tunes: Sequence[Tune], audited: Mapping[Problem, Audited]) -> dict[
         "times_fewer_timings": _sweep_size(audited) / timings,
         "wall_s": typical.wall_s,
         "seconds": dict(typical.tuner.stopwatch.seconds),
-        "regret_percent": regret_percent([each for each in regrets if each is not None]),
-        "picks_that_failed_the_sweep": regrets.count(None),
+        "regret_percent": _regret(regrets),
         **flips(picks, audited),
     }

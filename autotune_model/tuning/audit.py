@@ -41,13 +41,15 @@ def audit(
     in_layers = sorted(picks, key=lambda problem: (layer_of(problem), problem.m))
     for problem in tqdm(in_layers, desc="Sweeping", unit="problem"):
         bench = RigBench(rig, problem, quarantine, Stopwatch())
-        picked = set(picks[problem])
-        picks_first = sorted(bench.candidates, key=lambda each: each.tactic not in picked)
+        # A pick from another bucket may be valid here and yet not listed.
+        listed = {candidate.tactic: candidate for candidate in bench.candidates}
+        picked = {tactic: listed.get(tactic, Candidate(*tactic)) for tactic in picks[problem]}
+        picks_first = list((picked | listed).values())
         ranking = fastest(sweep(bench, picks_first, trusted.setdefault(layer_of(problem), set())))
         if not ranking:
             raise TacticFailedError(f"no tactic works for {sizes_of(problem)}")
         rivals = [ranking[0], *(each for each in ranking[1:] if each.tactic in picked)]
-        audited[problem] = Audited(len(ranking), ranking[0].tactic, _retimed_us(bench, rivals))
+        audited[problem] = Audited(len(listed), ranking[0].tactic, _retimed_us(bench, rivals))
     return audited
 
 

@@ -52,12 +52,12 @@ class _Worker:
         try:
             self._pipe.send((method, arguments))
             if not self._pipe.poll(limit_s):
-                raise _WorkerLostError(f"hung for {limit_s:g} s")
+                raise _WorkerLostError(f"the worker process hung for {limit_s:g} s")
             result, error = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join(EXIT_S)
             code = self._process.exitcode
-            raise _WorkerLostError(f"ended the worker process with exit code {code}") from None
+            raise _WorkerLostError(f"the worker process died with exit code {code}") from None
         if error is not None:
             raise error
         return result
@@ -109,7 +109,7 @@ class IsolatedRig:
         try:
             return self._call(method, problem, tactic, *rest, limit_s=limit_s)
         except _WorkerLostError as error:
-            reason = f"{tactic} {error}"
+            reason = f"{tactic}: {error}"
         except GpuLostError as error:
             reason = str(error)
         self._stop(0)

@@ -89,16 +89,10 @@ class LiveRig:
             self._launch(problem, tactic)
 
     def measure(self, problem: Problem, tactic: Tactic, best_us: float | None) -> Sequence[float]:
-        timer, stage = self._set_stage(problem)
-        with self._blaming(tactic):
-            if tactic not in stage.samplers:
-                stage.samplers[tactic] = timer.sampler(self._calls(stage, tactic))
-            sample = stage.samplers[tactic]
-            first_us = sample()
-            if best_us is not None and first_us > CLEAR_LOSS * best_us:
-                return [first_us]
-            more = 1 if first_us > LONG_LAUNCH_US else SAMPLES - 1
-            return [first_us, *(sample() for _ in range(more))]
+        with suppress(ShortOfMemoryError):
+            return self._samples_us(problem, tactic, best_us)
+        self.close()  # During a capture, torch cannot take back the memory that it has cached.
+        return self._samples_us(problem, tactic, best_us)
 
     def check(self, problem: Problem, tactic: Tactic) -> bool:
         if self._is_right(problem, tactic):
@@ -110,8 +104,23 @@ class LiveRig:
         return is_right
 
     def close(self) -> None:
+        has_run = self._timer is not None
         self._stage = self._workload = self._timer = None
         self._launches.clear()
+        if has_run:  # Frameworks size their KV cache by what the driver says is free.
+            torch.cuda.empty_cache()
+
+    def _samples_us(self, problem: Problem, tactic: Tactic, best_us: float | None) -> list[float]:
+        timer, stage = self._set_stage(problem)
+        with self._blaming(tactic):
+            if tactic not in stage.samplers:
+                stage.samplers[tactic] = timer.sampler(self._calls(stage, tactic))
+            sample = stage.samplers[tactic]
+            first_us = sample()
+            if best_us is not None and first_us > CLEAR_LOSS * best_us:
+                return [first_us]
+            more = 1 if first_us > LONG_LAUNCH_US else SAMPLES - 1
+            return [first_us, *(sample() for _ in range(more))]
 
     def _is_right(self, problem: Problem, tactic: Tactic) -> bool:
         _, stage = self._set_stage(problem)
@@ -179,6 +188,7 @@ class LiveRig:
             except Exception as error:  # Each library, and a user's runner, has its own classes.
                 cause = str(error).partition("\n")[0] or type(error).__name__
                 if not _context_works(self._gpu):
+                    self._timer = None  # So that closing makes no CUDA call.
                     raise GpuLostError(f"{tactic} ruined the CUDA context: {cause}") from error
                 raise TacticFailedError(f"{tactic}: {cause}") from error
 

@@ -47,7 +47,7 @@ class Tuner:
         self.stopwatch = Stopwatch()
         self.results: dict[Problem, Tuned] = {}
         self._rig = rig
-        self._store = store
+        self.store = store
         self._options = options
         self._unstored: list[Measurement] = []
         self._timings = TimingStore(settings.timings_dir(), store.facts.device.name)
@@ -55,7 +55,7 @@ class Tuner:
     @cached_property
     def _search(self) -> Search:
         """A warm-up that finds every winner saved reads no table."""
-        facts, options = self._store.facts, self._options
+        facts, options = self.store.facts, self._options
         with self.stopwatch.charging("loading"):
             tables = options.tables
             if tables is None:
@@ -74,7 +74,7 @@ class Tuner:
                 with self.stopwatch.charging("deciding"):
                     between = self._search.extra_buckets(outcomes, self._candidates)
             else:
-                saved = (winner.problem for winner in self._store.winners_of(layer).values())
+                saved = (winner.problem for winner in self.store.winners_of(layer).values())
                 between = [each for each in saved if each.m < max_tokens and each not in buckets]
                 between = list(filter(self.is_settled, between))
             yield from map(self.tune, between)
@@ -90,7 +90,7 @@ class Tuner:
         return self.results[problem]
 
     def store_timings(self) -> None:
-        if self._store.on_disk:
+        if self.store.on_disk:
             with self.stopwatch.charging("saving"):
                 self._timings.append(self._unstored)
         self._unstored = []
@@ -99,7 +99,7 @@ class Tuner:
         return problem in self.results or self._saved_winner(problem) is not None
 
     def _saved_winner(self, problem: Problem) -> Winner | None:
-        winner = self._store.winners_of(problem).get(problem.m)
+        winner = self.store.winners_of(problem).get(problem.m)
         is_timed = winner is not None and winner.latency_us is not None
         return winner if is_timed and not self._options.retune else None
 
@@ -131,14 +131,14 @@ class Tuner:
             logger.warning("%s failed at %s: %s", tactic, sizes_of(problem), failure.reason)
         # With more memory another tactic might have won, so this one is served but not saved.
         latency_us = None if bench.was_short_of_memory else outcome.latency_us
-        allowed = self._store.facts.allowed_backends
+        allowed = self.store.facts.allowed_backends
         with self.stopwatch.charging("saving"):
-            self._store.add(Winner(problem, allowed, outcome.chosen.tactic, latency_us))
+            self.store.add(Winner(problem, allowed, outcome.chosen.tactic, latency_us))
         self._unstored += outcome.measurements
         return Tuned(outcome, len(bench.candidates))
 
     def _bench(self, problem: Problem) -> RigBench:
-        return RigBench(self._rig, problem, self._store.quarantine, self.stopwatch)
+        return RigBench(self._rig, problem, self.store.quarantine, self.stopwatch)
 
     def _candidates(self, problem: Problem) -> Sequence[Candidate]:
         return self._bench(problem).candidates

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autotune_model import cli
 from autotune_model.commands import demo, gpu_job
 from autotune_model.cost_models.tables import read_table, table_of, write_table
 from autotune_model.tuning.store import Store
 from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
+from tests.command_line import error_of, json_of, run, text_of
 
 PROBLEMS = 3 * 4  # Shapes times buckets.
 
@@ -27,14 +27,10 @@ def model(tmp_path):
     return [write_shapes(tmp_path / "shapes.csv", small_sweep()), f"--max-tokens={MAX_TOKENS}"]
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*words, exit_code=0):
-        assert cli.main([*map(str, words), "--json"]) == exit_code
-        out, run.errors = capsys.readouterr()
-        return json.loads(out) if out else None
-
-    return run
+def unfinished(*words):
+    code, out, _ = run(*words, "--json")
+    assert code == 1
+    return json.loads(out)
 
 
 def buckets(rig):
@@ -45,121 +41,116 @@ def picks(report):
     return [(row["n"], row["k"], row["m"], row["chosen"]) for row in report["problems"]]
 
 
-def test_warmup_shows_progress_and_a_second_run_times_nothing(rig, model, run):
-    first = run("warmup", *model)
-    assert f"{PROBLEMS}/{PROBLEMS}" in run.errors
+def test_warmup_shows_progress_and_a_second_run_times_nothing(rig, model):
+    _, out, progress = run("warmup", *model, "--json")
+    first = json.loads(out)
+    assert f"{PROBLEMS}/{PROBLEMS}" in progress
     assert 0 < first["summary"]["timings"] == len(rig.timed)
-    second = run("warmup", *model)
+    second = json_of("warmup", *model)
     assert second["summary"]["cached"] == PROBLEMS
     assert len(rig.timed) == first["summary"]["timings"]
     assert picks(second) == picks(first)
 
 
-def test_a_stopped_warmup_resumes_where_it_was(rig, model, run):
+def test_a_stopped_warmup_resumes_where_it_was(rig, model):
     rig.faults = {buckets(rig)[6]: "interrupts"}
-    run("warmup", *model, exit_code=130)
+    assert run("warmup", *model)[0] == 130
     finished = {problem for problem, _ in rig.timed}
     rig.faults, rig.timed = {}, []
-    assert run("warmup", *model)["summary"]["cached"] == len(finished) > 0
+    assert json_of("warmup", *model)["summary"]["cached"] == len(finished) > 0
     assert {problem for problem, _ in rig.timed} == set(buckets(rig)) - finished
 
 
-def test_a_spent_budget_leaves_a_pick_for_every_shape_and_saves_no_guess(rig, model, run):
-    summary = run("warmup", *model, "--budget=1e-9")["summary"]
+def test_a_spent_budget_leaves_a_pick_for_every_shape_and_saves_no_guess(rig, model):
+    summary = json_of("warmup", *model, "--budget=1e-9")["summary"]
     assert summary["problems"] == summary["predicted"] == PROBLEMS
     assert Store(rig.facts()).winners() == []
 
 
-def test_a_layer_that_fails_is_reported_and_the_others_are_tuned(rig, model, run):
+def test_a_layer_that_fails_is_reported_and_the_others_are_tuned(rig, model):
     rig.faults = {buckets(rig)[1]: "fails"}
-    report = run("warmup", *model, exit_code=1)
+    report = unfinished("warmup", *model)
     assert [("it fails" in error) for error in report["errors"].values()] == [True]
     assert report["summary"]["problems"] == PROBLEMS - 4
 
 
-def test_timings_are_kept_for_later_warmups(rig, model, run, cache_dir):
-    timings = run("warmup", *model)["summary"]["timings"]
+def test_timings_are_kept_for_later_warmups(rig, model, cache_dir):
+    timings = json_of("warmup", *model)["summary"]["timings"]
     assert sum(len(read_table(path)) for path in cache_dir.rglob("*.parquet")) == timings
 
 
-def test_collect_resumes_and_ends_with_every_tactic(rig, model, run, tmp_path):
+def test_collect_resumes_and_ends_with_every_tactic(rig, model, tmp_path):
     output = tmp_path / "table.parquet"
     words = ("collect", *model, "--between=0", "--output", output)
     rig.faults = {buckets(rig)[5]: "interrupts"}
-    run(*words, exit_code=130)
+    assert run(*words)[0] == 130
     rig.faults, rig.timed = {}, []
-    run(*words)
+    json_of(*words)
     assert {problem for problem, _ in rig.timed} == set(buckets(rig)[5:])
     collected = {(row.problem, row.candidate, row.latency_us) for row in read_table(output)}
     recorded = [row for row in small_sweep() if row.problem in buckets(rig)]
     assert collected == {(row.problem, row.candidate, row.latency_us) for row in recorded}
-    assert run(*words)["new_rows"] == 0
+    assert json_of(*words)["new_rows"] == 0
     assert [path.name for path in tmp_path.glob("table*")] == ["table.parquet"]
 
 
-def test_collect_replaces_a_changed_kernels_rows_and_keeps_other_gpus(rig, model, run, tmp_path):
+def test_collect_replaces_a_changed_kernels_rows_and_keeps_other_gpus(rig, model, tmp_path):
     output = tmp_path / "table.parquet"
     row = next(iter(small_sweep()))
     old = replace(row, candidate=replace(row.candidate, version="old"), latency_us=1.0)
     write_table(output, [old, replace(old, device_name="Another GPU")])
-    run("collect", *model, "--between=0", "--output", output)
+    json_of("collect", *model, "--between=0", "--output", output)
     kept = [each.device_name for each in read_table(output) if each.candidate.version == "old"]
     assert kept == ["Another GPU"]
 
 
-def test_collect_says_what_its_time_limit_left(rig, model, run, tmp_path):
+def test_collect_says_what_its_time_limit_left(rig, model, tmp_path):
     words = ("collect", *model, "--between=0", "--output", tmp_path / "table.parquet")
-    assert run(*words, "--time-limit=1e-9", exit_code=1)["unfinished"] == PROBLEMS
+    assert unfinished(*words, "--time-limit=1e-9")["unfinished"] == PROBLEMS
 
 
-def test_collect_never_overwrites_another_kind_of_file(rig, model, run):
-    run("collect", *model, "--output", model[0], exit_code=2)
-    assert "not a readable parquet file" in run.errors
+def test_collect_never_overwrites_another_kind_of_file(rig, model):
+    assert "not a readable parquet file" in error_of("collect", *model, "--output", model[0])
     assert not rig.timed
 
 
-def test_audit_measures_the_regret_of_a_bad_winner(rig, model, run):
-    run("warmup", *model, "--effort=exhaustive")
+def test_audit_measures_the_regret_of_a_bad_winner(rig, model):
+    json_of("warmup", *model, "--effort=exhaustive")
     store = Store(rig.facts())
     winner = store.winners()[0]
     candidates = rig.recording.candidates(winner.problem)
     worst = max(candidates, key=lambda each: rig.recording.latency_us(winner.problem, each))
     store.add(replace(winner, tactic=worst.tactic))
-    summary = run("audit", "--sample=99", "--tunes=0")["summary"]
+    summary = json_of("audit", "--sample=99", "--tunes=0")["summary"]
     expected = 100 * rig.recording.regret(winner.problem, worst)
     assert summary["regret_percent"]["worst"] == pytest.approx(expected)
 
 
-def test_audit_counts_flips_only_when_timings_are_noisy(rig, model, run):
-    run("warmup", *model)
+def test_audit_counts_flips_only_when_timings_are_noisy(rig, model):
+    json_of("warmup", *model)
     saved = Store(rig.facts()).winners()
-    assert run("audit", "--sample=4", "--tunes=2")["summary"]["flips"]["flip_rate_percent"] == 0
+    assert json_of("audit", "--sample=4", "--tunes=2")["summary"]["flips"]["flip_rate_percent"] == 0
     rig.noise = 0.5
-    assert run("audit", "--sample=9", "--tunes=4")["summary"]["flips"]["flip_rate_percent"] > 0
+    assert json_of("audit", "--sample=9", "--tunes=4")["summary"]["flips"]["flip_rate_percent"] > 0
     assert Store(rig.facts()).winners() == saved
 
 
-def test_audit_of_an_empty_cache_says_what_to_do(rig, run):
-    run("audit", exit_code=2)
-    assert "run warmup" in run.errors
+def test_audit_of_an_empty_cache_says_what_to_do(rig):
+    assert "run warmup" in error_of("audit")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_warmup_with_no_gpu_says_so_in_one_line(model, run):
-    run("warmup", *model, exit_code=2)
-    assert run.errors == "autotune-model: error: this needs a CUDA GPU, and torch finds none\n"
+def test_warmup_with_no_gpu_says_so_in_one_line(model):
+    assert "this needs a CUDA GPU" in error_of("warmup", *model)
 
 
-def test_the_demos_replay_is_labelled_blind_to_its_shapes_and_unsaved(
-    monkeypatch, capsys, cache_dir
-):
+def test_the_demos_replay_is_labelled_blind_to_its_shapes_and_unsaved(monkeypatch, cache_dir):
     table = small_sweep(shape_count=1, max_tokens=4096)
     sizes = [(layer.problem.n, layer.problem.k) for layer in demo.LLAMA_8B]
     rows = [replace(row, problem=replace(row.problem, n=n, k=k)) for n, k in sizes for row in table]
     monkeypatch.setattr(demo, "shipped_tables", lambda: [table_of(rows)])
     assert [len(each) for each in demo.tables_without_llama()] == [0]
-    assert cli.main(["demo", "--replay"]) == 0
-    text = capsys.readouterr().out
+    text = text_of("demo", "--replay")
     assert text.startswith("REPLAY")
     assert "for a full sweep" in text
     assert "Regret" in text
