@@ -43,9 +43,9 @@ def stop_watching() -> None:
 
 
 def _attach_after_loading(spec: "ModuleSpec") -> None:
-    loader = spec.loader
-    if loader is None:
+    if spec.loader is None:
         return
+    loader = spec.loader
 
     class AttachingLoader:
         def __getattr__(self, name: str) -> object:

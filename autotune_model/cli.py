@@ -29,6 +29,7 @@ COMMANDS = {
     "explain": "show what the search predicted and tried for one shape",
     "estimate": "look up a GEMM's latency in published perf tables",
     "report": "draw a warm-up or an evaluation as one HTML page",
+    "trtllm-cache": "fill TensorRT-LLM's autotuner cache for a model, without its weights",
     "import": "turn a host's tuning results into a perf table",
     "doctor": "show which backends and hosts work here",
 }
@@ -40,6 +41,7 @@ EXTRAS = {
     "nvmath": "runtime",
     "cutlass": "kernels",
     "huggingface_hub": "hub",
+    "matplotlib": "report",
     "yaml": "tables",
 }
 
@@ -61,17 +63,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    args = argparse.Namespace(json=False, verbose=False)
+    args = None
     try:
-        _parser(words).parse_args(words, args)
+        args = parse_arguments(sys.argv[1:] if argv is None else argv)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("autotune_model").setLevel("DEBUG" if args.verbose else "INFO")
         # A library that prints must not break the one JSON value on standard output.
         with redirect_stdout(sys.stderr):
             report: Report = args.run(args)
         output = json.dumps(report.data, allow_nan=False) if args.json else report.text
-        if output:
+        if output and report.data is not None:  # Of many ranks, only the first reports.
             print(output, flush=True)
         return report.exit_code
     except KeyboardInterrupt:
@@ -81,13 +82,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (InputError, OSError, ModuleNotFoundError) as error:
-        if args.verbose:
+        if args and args.verbose:
             raise
         print(f"autotune-model: error: {printable(_cause(error))}", file=sys.stderr)
         return BAD_INPUT
 
 
-def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="autotune-model",
         description="Picks the fastest kernel for each NVFP4 GEMM of a model.",
@@ -99,11 +100,11 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         # Importing only the chosen command keeps the others' libraries out of its start-up.
         if name == chosen:
-            module_name = f"{name}_" if keyword.iskeyword(name) else name
+            module_name = f"{name}_" if keyword.iskeyword(name) else name.replace("-", "_")
             module = importlib.import_module(f"autotune_model.commands.{module_name}")
             module.add_arguments(subparser)
             subparser.set_defaults(run=module.run)
-    return parser
+    return parser.parse_args(words, argparse.Namespace(json=False, verbose=False))
 
 
 def _cause(error: Exception) -> str:

@@ -9,7 +9,7 @@ from autotune_model.tactics.errors import InputError
 MAX_TEXT_BYTES = 256 << 20
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
         with path.open("rb") as file:
             # A pipe has no size to ask for, so the read itself is bounded.
@@ -19,7 +19,7 @@ def read_text(path: Path) -> str:
     if len(content) > MAX_TEXT_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
     try:
-        return content.decode("utf-8-sig")
+        return content.decode("utf-8-sig", errors)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error

@@ -73,21 +73,21 @@ class Session:
 
         search = Search(self._predictor(profile), effort_named(settings.host_switch()))
         self._ready |= profile.prebuilt
-        self._tally.problems += 1
-        self._tally.tactics += len(profile.candidates)
-        self._tally.uncompiled |= {each.compile_key for each in profile.candidates} - self._ready
         bench = _HostBench(profile.candidates, time_ms, self._ready, self._tally)
         try:
             outcome = search.tune(profile.problem, profile.candidates, bench)
         except TacticFailedError:
             return None
+        self._tally.problems += 1
+        self._tally.tactics += len(profile.candidates)
+        self._tally.uncompiled |= {each.compile_key for each in profile.candidates} - self._ready
         self._tally.measurements += outcome.measurements
         return bench.position(outcome.chosen)
 
     def finish(self) -> None:
         """Say what was saved since the last call, and keep the timings for the next model."""
         tally, self._tally = self._tally, _Tally()
-        if not tally.problems:
+        if not tally.problems or self.has_failed:
             return
         from autotune_model.cost_models.timing_store import TimingStore
 
@@ -97,7 +97,7 @@ class Session:
             tally.problems,
             tally.timings,
             len(tally.compiled),
-            tally.tactics - tally.timings,
+            max(0, tally.tactics - tally.timings),
             len(tally.uncompiled - self._ready),
         )
         for name in {each.device_name for each in tally.measurements}:

@@ -79,7 +79,7 @@ def _decode_cutedsl(tactic: tuple[object, ...]) -> Geometry:
             return _rubin(*(*fields, *_BASE_DEFAULTS[len(fields) - 5 :])[:8])
         case ("mixed_clusters", tile, instruction, preferred, _, swap, prefetch, *rest):
             if len(rest) <= 2:
-                scheduler, raster = (*("static", "m")[: 2 - len(rest)], *rest)
+                scheduler, raster = [*_BASE_DEFAULTS[: 2 - len(rest)], *rest][:2]
                 return _rubin(tile, instruction, preferred, swap, prefetch, scheduler, raster, 1)
         case (tile, instruction, cluster, swap, prefetch):
             return _rubin(tile, instruction, cluster, swap, prefetch, "static", "m", 1)

@@ -3,6 +3,7 @@
 import logging
 import os
 import statistics
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -21,13 +22,11 @@ from tests.stand_in.simulated_gpu import CUTEDSL_TACTICS, RecordedRunner
 SWEEP = Path(__file__).parents[3] / "benchmarks/data/h100.parquet"
 N, K = 7168, 2048
 
-pytestmark = pytest.mark.filterwarnings("ignore:::flashinfer")
-
 
 @pytest.fixture(scope="module")
 def module(tmp_path_factory):
     home = {"FLASHINFER_WORKSPACE_BASE": str(tmp_path_factory.mktemp("flashinfer"))}
-    with mock.patch.dict(os.environ, home):
+    with mock.patch.dict(os.environ, home), warnings.catch_warnings(record=True):
         return pytest.importorskip("flashinfer.autotuner", reason="it needs Python 3.11 or later")
 
 

@@ -13,7 +13,7 @@ from benchmarks.live_hosts import live_flashinfer, live_trtllm
 from tests.autotune_model.hosts.warm_up import ALL_BACKENDS
 from tests.stand_in import LINES
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:::flashinfer")]
+pytestmark = pytest.mark.gpu
 
 PROBLEM = Problem(4, 1024, 2048)
 

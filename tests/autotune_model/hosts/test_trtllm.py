@@ -183,7 +183,7 @@ def test_our_error_gives_one_warning_and_the_full_sweep(trtllm, gpu, monkeypatch
         monkeypatch.setattr(tuner_class, "_profile_runners", lambda *a, **k: original(*a, **k))
     warm_up(trtllm, 2)
     winners = warm_up(trtllm, 2, n=256)
-    assert len(our_warnings(caplog)) == 1
+    assert len(caplog.messages) == len(our_warnings(caplog)) == 1
     assert swept_everything(gpu)
     assert len(winners) == 4
     for shape, (tactic, _) in winners.items():
