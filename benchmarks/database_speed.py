@@ -76,14 +76,15 @@ def _round(ours: Estimator, theirs: Aiconfigurator, queries: Ints) -> dict[str, 
         "theirs_python": (lambda: [theirs.ask(*call) for call in calls], len(calls)),
         "theirs_rust": (lambda: theirs.ask_rust(rust_calls), len(calls)),
     }
-    return {name: _seconds(job) / count * 1e6 for name, (job, count) in work.items()}
+    # Processor time, so that other programs cannot slow the longer jobs more than the short ones.
+    return {name: _seconds(job, time.process_time) / n * 1e6 for name, (job, n) in work.items()}
 
 
 def _python(words: list[str]) -> None:
     subprocess.run([sys.executable, *words], check=True, capture_output=True)
 
 
-def _seconds(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _seconds(job: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     job()
-    return time.perf_counter() - start
+    return clock() - start
