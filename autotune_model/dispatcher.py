@@ -41,8 +41,11 @@ class Dispatcher:
     def choose(self, problem: Problem) -> tuple[Tactic, AnyLaunch]:
         is_capturing = torch.cuda.is_current_stream_capturing()
         winners = self.store.winners_of(problem)
-        if layer_of(problem) not in self._ready_layers and not is_capturing:
+        if winners and layer_of(problem) not in self._ready_layers and not is_capturing:
             self.ready(list(winners.values()))
+            # The first choice between buckets reads and fits the tables: not in some later request.
+            next(self._from_other_buckets(problem, winners, is_capturing), None)
+            self._ready_layers.add(layer_of(problem))
         reasons = []
         for tactic in self._preferences(problem, winners, is_capturing):
             try:
@@ -63,7 +66,6 @@ class Dispatcher:
                 self.rig.runner.bind(winner.problem, self.rig.device, winner.tactic)
             except (UnsupportedError, TacticFailedError) as error:
                 logger.warning("A saved winner, %s, no longer runs: %s", winner.tactic, error)
-            self._ready_layers.add(layer_of(winner.problem))
 
     @cached_property
     def _predictor(self) -> Predictor:

@@ -1,12 +1,12 @@
 """Importing this registers ``torch.ops.autotune_model.*``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 from autotune_model import runtime
-from autotune_model.plans import PLANS, Plan
+from autotune_model.plans import PLANS
 from autotune_model.runners import nvfp4
 from autotune_model.runners.operands import (
     ALIGNMENT_BYTES,
@@ -36,41 +36,17 @@ LIBRARY.define(
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
-def gemm_plan(
+def gemm_key(
     act_fp4: Tensor,
     weight: Tensor,
-    act_sf: Tensor,
-    weight_scale: Tensor,
-    alpha: Tensor,
     output_dtype: torch.dtype,
     allowed_backends: str | None = None,
-    bias: Tensor | None = None,
+    has_bias: bool = False,
     column_major: bool = False,
-) -> Plan:
-    """Validate a call on the GPU, and find its tactic."""
-    tensors: tuple[Tensor, ...] = (act_fp4, weight, act_sf, weight_scale, alpha)
-    addresses = act_fp4.data_ptr() | weight.data_ptr() | act_sf.data_ptr() | weight_scale.data_ptr()
-    if bias is not None:
-        tensors += (bias,)
-        addresses |= bias.data_ptr()
-    key = (
-        act_fp4.shape,
-        weight.shape,
-        output_dtype,
-        allowed_backends,
-        bias is None,
-        column_major,
-        current_gpu(),
-    )
-    if not addresses % ALIGNMENT_BYTES:
-        for plan in PLANS.get(key, ()):
-            if plan.accepts(*tensors):
-                return plan
-    problem = problem_of(
-        act_fp4, weight, act_sf, weight_scale, alpha, output_dtype, bias, column_major
-    )
-    out_like = empty_output(problem, "meta", batched=act_fp4.dim() == 3)
-    return runtime.new_plan(key, tensors, problem, out_like, allowed_backends)
+) -> Hashable:
+    """All that decides a call's tactic, and so the key of its plans."""
+    gpu = current_gpu()
+    return act_fp4.shape, weight.shape, output_dtype, allowed_backends, has_bias, column_major, gpu
 
 
 def _gemm_on_gpu(
@@ -84,12 +60,25 @@ def _gemm_on_gpu(
     bias: Tensor | None = None,
     column_major: bool = False,
 ) -> Tensor:
-    _, allocate, launch = gemm_plan(
-        act_fp4, weight, act_sf, weight_scale, alpha, output_dtype, allowed_backends, bias,
-        column_major,
-    )  # fmt: skip
-    out = allocate()
-    launch(act_fp4, weight, act_sf, weight_scale, alpha, bias, out)
+    tensors: tuple[Tensor, ...] = (act_fp4, weight, act_sf, weight_scale, alpha)
+    # The one thing that a plan's guard does not see.
+    offsets = act_fp4.storage_offset() | weight.storage_offset()
+    offsets |= act_sf.storage_offset() | weight_scale.storage_offset()
+    if bias is not None:
+        tensors += (bias,)
+        offsets |= bias.storage_offset() * bias.itemsize
+    key = gemm_key(act_fp4, weight, output_dtype, allowed_backends, bias is not None, column_major)
+    for plan in PLANS.get(key, ()):
+        if plan.accepts(*tensors) and not offsets % ALIGNMENT_BYTES:
+            break
+    else:
+        problem = problem_of(
+            act_fp4, weight, act_sf, weight_scale, alpha, output_dtype, bias, column_major
+        )
+        out_like = empty_output(problem, "meta", batched=act_fp4.dim() == 3)
+        plan = runtime.new_plan(key, tensors, problem, out_like, allowed_backends)
+    out = plan.allocate()
+    plan.launch(act_fp4, weight, act_sf, weight_scale, alpha, bias, out)
     return out
 
 

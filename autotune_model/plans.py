@@ -1,23 +1,26 @@
 """The ops' fast path: all that was validated, chosen and bound for a call seen before."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-# Both are what torch.compile's own guards and generated code call. In Python, comparing five
-# tensors' sizes, strides, dtypes and devices would take as long as the rest of the op.
-from torch._C._dynamo.guards import TensorGuards, _empty_strided_cuda  # type: ignore[attr-defined]
+# torch.compile's own guard. In Python, comparing five tensors' sizes, strides, dtypes and devices
+# takes three times as long.
+from torch._C._dynamo.guards import TensorGuards
 
+from autotune_model.runners.live_device import empty_strided
 from autotune_model.tuning.workloads import AnyLaunch
 
 MAX_KEYS = 1 << 16
 MAX_PLANS_PER_KEY = 4  # Layers of one shape may differ in, say, a Parameter for a Tensor.
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     accepts: Callable[..., bool]  # Whether tensors are like those that were validated.
     allocate: Callable[[], Tensor]
     launch: AnyLaunch
@@ -34,7 +37,7 @@ def make_plan(tensors: Sequence[Tensor], out_like: Tensor, launch: AnyLaunch) ->
     strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
     guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     layout = (tuple(out_like.shape), out_like.stride(), out_like.dtype)
-    plan = Plan(guards.check, partial(_empty_strided_cuda, *layout), launch)
+    plan = Plan(guards.check, partial(empty_strided, *layout), launch)
     index = tensors[0].get_device()
     if index == torch.cuda.current_device():
         return plan

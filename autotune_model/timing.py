@@ -12,7 +12,6 @@ from autotune_model.tactics.candidate import TimingMode
 Call = Callable[[], object]
 Sampler = Callable[[], float]  # Each call runs the work once more, and gives us per launch.
 
-MAX_LAUNCHES = 8
 # L2 is not strictly least-recently-used, so evicting a line takes more than its size in traffic.
 EVICTING_L2_MULTIPLE = 2
 
@@ -94,7 +93,7 @@ def cold_rotation(
 def time_cold(
     launch: Callable[..., object],
     weights: Sequence[Tensor],
-    launches: int = MAX_LAUNCHES,
+    launches: int = 8,
     samples: int = 5,
 ) -> float:
     """The median time in us of ``launch(*weights)`` on the current GPU."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from autotune_model import autotune, ops, runtime
+from autotune_model.plans import PLANS
 from autotune_model.runners import nvfp4
 from autotune_model.tactics.problem import Problem
 from benchmarks.live_hosts import live_flashinfer
@@ -56,13 +57,13 @@ def _our_calls(inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
     global_scale, dtype = nvfp4.global_scale_of(x), torch.bfloat16
     return {
         "torch.mm": lambda: torch.mm(x, dense),
-        "nvfp4_gemm": lambda: torch.ops.autotune_model.nvfp4_gemm(
+        "torch.ops.autotune_model.nvfp4_gemm": lambda: torch.ops.autotune_model.nvfp4_gemm(
             act, weight, act_sf, weight_scale, alpha, dtype
         ),
+        "ops.nvfp4_gemm": lambda: ops.nvfp4_gemm(act, weight, act_sf, weight_scale, alpha, dtype),
         "nvfp4_quantize": lambda: torch.ops.autotune_model.nvfp4_quantize(x, global_scale),
-        "our lookup, validation included": lambda: ops.gemm_plan(
-            act, weight, act_sf, weight_scale, alpha, dtype
-        ),
+        # Like FlashInfer's, it goes by shapes. The op then validates the tensors.
+        "our lookup": lambda: PLANS[ops.gemm_key(act, weight, dtype)],
     }
 
 

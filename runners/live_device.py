@@ -93,3 +93,7 @@ def _no_stream(index: int) -> int:
 # torch's current stream on a device, as a cudaStream_t. It is the call that Inductor's generated
 # code makes; the public one builds a Stream object, and takes microseconds.
 raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _no_stream)
+
+# empty_strided(size, stride, dtype) on the current GPU: Inductor's again, and twice as fast.
+empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]

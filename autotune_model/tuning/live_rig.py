@@ -28,7 +28,9 @@ from autotune_model.tuning.rig import (
 )
 from autotune_model.tuning.workloads import WORKLOADS, AnyLaunch, Workload
 
-SAMPLE_US = 120.0  # Launches are repeated to fill this, which drowns the events' own cost.
+# On an H100 a sample takes about 4 us more than its launches, so they are repeated to fill this.
+SAMPLE_US = 120.0
+MAX_LAUNCHES = 16
 SAMPLES = 3
 LONG_LAUNCH_US = 400.0  # Steady enough for two samples.
 CLEAR_LOSS = 1.15  # One sample this far behind the best is not noise.
@@ -220,4 +222,4 @@ def _launch_count(problem: Problem, device: Device, bytes_read: float) -> int:
     rows = problem.m * (problem.groups if problem.op == "gemm" else 1)
     flops_s = 2 * rows * problem.n * problem.k / (device.fp4_flops or device.fp16_flops)
     floor_us = 1e6 * max(flops_s, bytes_read / device.memory_bytes_per_s)
-    return min(timing.MAX_LAUNCHES, math.ceil(SAMPLE_US / floor_us))
+    return min(MAX_LAUNCHES, math.ceil(SAMPLE_US / floor_us))

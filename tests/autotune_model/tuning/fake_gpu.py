@@ -61,7 +61,7 @@ class FakeGpu(Runner):
             (dispatcher, "shipped_tables", tuple),
             (timing, "Timer", self._timer),
             (timing, "_evicting_bytes", lambda: 1 << 20),
-            (plans, "_empty_strided_cuda", _empty_strided_cpu),
+            (plans, "empty_strided", _empty_strided_cpu),
             (ops, "current_gpu", lambda: -1),
             (torch.cuda, "current_device", lambda: -1),
             (torch.cuda, "device", lambda index: nullcontext()),

@@ -231,13 +231,17 @@ def test_a_bad_option_is_named(options):
 
 def test_hits_leave_memory_flat(gpu):
     operands = nvfp4.random_operands(Problem(5, 64, 64), "cpu")[:5]
-    plan = ops.gemm_plan(*operands, torch.bfloat16)
+    binds = []
+    gpu.bind = lambda *arguments: binds.append(arguments) or (lambda *operands: None)
+    ops._gemm_on_gpu(*operands, torch.bfloat16)
     tracemalloc.start()
-    assert all(ops.gemm_plan(*operands, torch.bfloat16) is plan for _ in range(20_000))
+    for _ in range(20_000):
+        ops._gemm_on_gpu(*operands, torch.bfloat16)
     kept_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept_bytes < 20_000
-    assert len(plans.PLANS) == 1
+    assert len(binds) == 1
+    assert [len(each) for each in plans.PLANS.values()] == [1]
 
 
 def misaligned(tensor):
