@@ -16,6 +16,7 @@ MAX_ROWS = 1_000_000
 MAX_LINES_ABOVE_HEADER = 50
 DELIMITERS = ",;\t|"
 
+_TOTAL = re.compile(r"(sub|grand )?totals?:?|sum:?", re.IGNORECASE)
 _END_OF_FILE = "\n" * 8  # Blank lines, unless a quote is open.
 
 # A whole number, perhaps with a fraction of zeros. "4.000" could be four thousand instead.
@@ -59,7 +60,7 @@ def read_rows(
     """The rows below the first line that names every required column.
 
     Column names are given in snake case, and match whatever their case and spacing in the file.
-    Blank rows, ``#`` comments and repeats of the header are skipped.
+    Blank rows, ``#`` comments, totals and repeats of the header are skipped.
     """
     lines = io.StringIO(read_text(path) + _END_OF_FILE, newline=None)
     try:
@@ -103,7 +104,7 @@ def _rows(
         if raw_cells and raw_cells[-1].endswith(_END_OF_FILE):
             raise InputError(f"{place}: a quote is never closed")
         cells = [cell.strip() for cell in raw_cells]
-        if not any(cells) or _is_comment(header, cells) or _repeats(header, cells):
+        if not _is_data(header, cells):
             continue
         fault = ""
         if any(cells[len(header) :]):
@@ -111,9 +112,11 @@ def _rows(
         yield Row(place, dict(zip(header, cells, strict=False)), delimiter, fault)
 
 
-def _is_comment(header: list[str], cells: list[str]) -> bool:
-    """A full row that starts with "#N/A" or "#1" is data."""
-    return cells[0].startswith("# ") or (cells[0].startswith("#") and len(cells) < len(header))
+def _is_data(header: list[str], cells: list[str]) -> bool:
+    first = next((cell for cell in cells if cell), "")
+    # A full row that starts with "#N/A" or "#1" is no comment.
+    is_comment = first.startswith(("# ", "```")) or (first[:1] == "#" and len(cells) < len(header))
+    return bool(first) and not (is_comment or _TOTAL.fullmatch(first) or _repeats(header, cells))
 
 
 def _repeats(header: list[str], cells: list[str]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Numbers align right, floats get two decimals, and None shows as a dash."""
     values = list(rows)
-    lines = [list(header), *([_cell(value) for value in row] for row in values)]
+    lines = [list(header), *([format_cell(value) for value in row] for row in values)]
     columns = range(len(header))
     widths = [max(len(line[column]) for line in lines) for column in columns]
     justify = [
@@ -26,7 +26,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _cell(value: object) -> str:
+def format_cell(value: object) -> str:
     if value is None:
         return "-"
     return f"{value:.2f}" if isinstance(value, float) else printable(str(value))

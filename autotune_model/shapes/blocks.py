@@ -39,9 +39,9 @@ class Model:
             if default is None:
                 raise InputError(f"the config has no {key}")
             return default
-        if type(value) is not int or value < 1:
+        if type(value) not in (int, float) or value % 1 or value < 1:
             raise InputError(f"{key} is {value!r}, not a whole number above 0")
-        return value
+        return int(value)
 
     def layer_list(self, key: str) -> list[Any] | None:
         value = self.config.get(key)

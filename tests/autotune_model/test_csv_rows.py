@@ -30,6 +30,7 @@ def rows_of(tmp_path):
         'n,layer_name\n"4,096",up\n',
         "n;layer_name\n4\u00a0096,00;up\n",
         "n,layer_name\n4096.0,up\n",
+        "layer_name,n\nup,4096\nTotal,4096\n",
         "n,layer_name\n4096.000,up\n",
         "n,layer_name\n4.096E+03,up\n",
     ],
