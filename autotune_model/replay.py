@@ -4,21 +4,19 @@ import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from autotune_model.cost_models.tables import Table
+from autotune_model.cost_models.tables import Table, read_table
 from autotune_model.search import Outcome, Search
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.known_devices import KNOWN_DEVICES, known_device
-from autotune_model.tactics.problem import Problem
+from autotune_model.tactics.problem import Problem, layer_of
 
 logger = logging.getLogger(__name__)
-
-# The largest M of each range over which regret is also reported apart.
-TOKEN_RANGES = {"decode": 16, "middle": 256, "prefill": float("inf")}
 
 
 class Recording:
@@ -44,7 +42,7 @@ class Recording:
         """Shape by shape in the file's order, each in ascending M."""
         shapes: dict[Problem, list[Problem]] = {}
         for problem in self._rows:
-            shapes.setdefault(replace(problem, m=0), []).append(problem)
+            shapes.setdefault(layer_of(problem), []).append(problem)
         return [problem for problems in shapes.values() for problem in sorted(problems)]
 
     def candidates(self, problem: Problem) -> list[Candidate]:
@@ -109,6 +107,14 @@ class ReplayBench:
             self.recording.compiled.add(candidate.compile_key)
 
 
+def read_recording(path: Path) -> Recording:
+    sweep = read_table(path)
+    try:
+        return Recording(sweep)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
 def recorded_device(name: str) -> Device:
     """A table holds only a GPU's name. For an unknown one, timings must correct a stand-in."""
     device = known_device(name)
@@ -133,10 +139,3 @@ def regret_percent(regrets: Sequence[float]) -> dict[str, float]:
         "p95": float(np.percentile(percent, 95)),
         "worst": float(percent.max()),
     }
-
-
-def compiled_candidates(outcomes: Sequence[Outcome]) -> set[Candidate]:
-    """The distinct tactics timed or chosen, of those that need compiling."""
-    used = {outcome.chosen for outcome in outcomes}
-    used |= {timing.candidate for outcome in outcomes for timing in outcome.measurements}
-    return {candidate for candidate in used if candidate.compile_key is not None}

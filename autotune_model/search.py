@@ -3,12 +3,13 @@
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 
 import numpy as np
 
+from autotune_model.between_buckets import extra_buckets
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.prices import EFFORTS, Effort, Prices
@@ -26,8 +27,6 @@ COMPILE_AHEAD = 3
 NEAR_TIE = 0.06
 MAX_TIMINGS_OF_ONE_TACTIC = 3
 PROBLEMS_PER_NOISE_CHECK = 24
-BUCKET_GAIN = 0.03  # What an extra bucket must be expected to save.
-FINEST_BUCKET_STEP = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +67,7 @@ class Search:
                 raise InputError(f"{name} must be zero or more, not {limit}")
         self.predictor = predictor
         self.effort = effort
-        self.prices = Prices(effort)
+        self._prices: dict[tuple[str, str], Prices] = defaultdict(lambda: Prices(effort))
         self._budget_s = math.inf if budget_s is None else budget_s
         self._deadline_s: float | None = None
         self._max_timings = math.inf if max_timings is None else max_timings
@@ -102,15 +101,16 @@ class Search:
             raise TacticFailedError(f"there is no tactic for {sizes_of(problem)}")
         if self._deadline_s is None:
             self._deadline_s = time.monotonic() + self._budget_s
-        trial = Trial(self.predictor.belief(problem, candidates), candidates, bench)
+        prices = self._prices[problem.op, problem.dtype]
+        trial = Trial(self.predictor.belief(problem, candidates), candidates, bench, prices)
         while trial.is_working.any():
             if self.may_time(trial) and (step := self._next_timing(trial)):
-                self.prices.compiles += int(trial.needs_compile[step[0]])
+                prices.compiles += int(trial.needs_compile[step[0]])
                 trial.measure(*step)
             elif trial.passes_check(winner := self._leader(trial)):
                 is_blind = trial.belief.expectations.is_blind
                 chosen_timings = sum(not is_blind[timing.number] for timing in trial.timings)
-                self.prices.close_problem(trial.belief, chosen_timings)
+                prices.close_problem(trial.belief, chosen_timings)
                 self.predictor.learn(problem, trial.belief, trial.is_working)
                 return trial, winner
         reasons = "; ".join(list(dict.fromkeys(trial.failures.values()))[:3])
@@ -120,16 +120,8 @@ class Search:
         self, outcomes: Sequence[Outcome], candidates_of: Callable[[Problem], Sequence[Candidate]]
     ) -> list[Problem]:
         """Problems half-way between one layer's tuned buckets, where a new tactic should win."""
-        winners = {outcome.chosen.tactic for outcome in outcomes}
-        extra = []
-        for below, above in pairwise(sorted(outcome.problem for outcome in outcomes)):
-            middle = replace(below, m=(below.m + above.m) // 2)
-            if middle.m - below.m >= FINEST_BUCKET_STEP and (candidates := candidates_of(middle)):
-                expected = self.predictor.belief(middle, candidates).cautious_mean
-                is_winner = np.array([each.tactic in winners for each in candidates])
-                if expected[is_winner].min(initial=math.inf) - expected.min() > BUCKET_GAIN:
-                    extra.append(middle)
-        return extra
+        winners = {outcome.problem: outcome.chosen.tactic for outcome in outcomes}
+        return extra_buckets(self.predictor, winners, candidates_of)
 
     def may_time(self, trial: Trial) -> bool:
         return len(trial.timings) < self._max_timings and not self._is_late()
@@ -144,7 +136,7 @@ class Search:
         if self._is_late():
             aversion = 1e3  # Any tactic that is ready comes first.
         elif self._max_timings:
-            aversion = FIRST_PICK_AVERSION * self.prices.of_compile(trial.belief)
+            aversion = FIRST_PICK_AVERSION * trial.prices.of_compile(trial.belief)
         else:
             aversion = 0.0
         cost = trial.belief.cautious_mean + aversion * trial.needs_compile
@@ -169,8 +161,8 @@ class Search:
     def _worth_timing(self, trial: Trial, gains: Floats) -> Ints:
         """The untimed tactics that should repay their timing and compile, the best first."""
         untimed = trial.untimed
-        compile_price = self.prices.of_compile(trial.belief) * trial.needs_compile[untimed]
-        profit = gains[untimed] - self.prices.of_timing - compile_price
+        compile_price = trial.prices.of_compile(trial.belief) * trial.needs_compile[untimed]
+        profit = gains[untimed] - trial.prices.of_timing - compile_price
         is_wanted = (profit > 0) | trial.belief.expectations.is_blind[untimed]
         order = np.argsort(-profit, kind="stable")
         return untimed[order if self.effort == "exhaustive" else order[is_wanted[order]]]
@@ -184,11 +176,11 @@ class Search:
         number = min(finalists, key=trial.times_timed)
         times_timed = trial.times_timed(number)
         is_in_doubt = (
-            calibration.noise_sd > NOISY_SD and gains[finalists[1]] > self.prices.of_timing
+            calibration.noise_sd > NOISY_SD and gains[finalists[1]] > trial.prices.of_timing
         )
         if is_in_doubt and times_timed < MAX_TIMINGS_OF_ONE_TACTIC:
             return number, "to settle a tie"
-        is_due = calibration.repeats < 3 + self.prices.problems // PROBLEMS_PER_NOISE_CHECK
+        is_due = calibration.repeats < 3 + trial.prices.problems // PROBLEMS_PER_NOISE_CHECK
         leader_us, second_us = trial.latency_us[finalists]
         if is_due and times_timed == 1 and second_us < leader_us * (1 + NEAR_TIE):
             return number, "to measure the timer's noise"

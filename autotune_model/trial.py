@@ -10,6 +10,7 @@ import numpy as np
 
 from autotune_model.cost_models.arrays import Ints, numbered
 from autotune_model.cost_models.belief import Belief
+from autotune_model.prices import Prices
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import TacticFailedError
 
@@ -48,8 +49,11 @@ class Timing(NamedTuple):
 class Trial:
     """Candidates go by their position in the list."""
 
-    def __init__(self, belief: Belief, candidates: Sequence[Candidate], bench: Bench) -> None:
+    def __init__(
+        self, belief: Belief, candidates: Sequence[Candidate], bench: Bench, prices: Prices
+    ) -> None:
         self.belief = belief
+        self.prices = prices
         self.candidates = candidates
         self.timings: list[Timing] = []
         self.failures: dict[int, str] = {}
