@@ -80,10 +80,12 @@ class Dispatcher:
         if exact is not None and (not is_capturing or self._is_checked(problem, exact.tactic)):
             yield exact.tactic
             self._note_miss(problem, f"its saved winner, {exact.tactic}, no longer runs")
-        elif not winners or not min(winners) <= problem.m <= max(winners):
-            tuned = f"the layer was tuned for M={min(winners)} to {max(winners)}" if winners else ""
-            self._note_miss(problem, tuned or self.store.why_missing(problem) or "never tuned")
-        yield from self._from_other_buckets(problem, winners, is_capturing)
+        elif not winners:
+            self._note_miss(problem, self.store.why_missing(problem) or "never tuned")
+        elif min(winners) <= problem.m <= max(winners):
+            yield from self._from_other_buckets(problem, winners, is_capturing)
+        else:
+            self._note_miss(problem, f"the layer was tuned for M={min(winners)} to {max(winners)}")
         yield from self._predicted(problem, is_capturing)
 
     def _from_other_buckets(

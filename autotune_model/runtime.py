@@ -39,6 +39,7 @@ class Session:
         if dispatcher not in self.tuners:
             self.tuners[dispatcher] = Tuner(dispatcher.rig, dispatcher.store, self.options)
         tuner = self.tuners[dispatcher]
+        torch.cuda.synchronize()  # A fault in the caller's own kernels is not a tactic's.
         try:
             list(tuner.tune_layer(layer_of(problem), max(problem.m, self.max_tokens)))
             tuner.tune(problem)
@@ -84,6 +85,8 @@ def load_winners(allowed_backends: str | None = None) -> int:
 
     Without this, they are read at the first GEMM, and readied at each layer's first.
     """
+    if not torch.cuda.is_available():
+        return 0
     gpu = torch.device("cuda", torch.cuda.current_device())
     with _lock:
         _dispatchers.pop((gpu, parse_backends(allowed_backends)), None)

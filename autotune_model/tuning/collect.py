@@ -46,7 +46,7 @@ def collect(
 ) -> Collected:
     """Add to ``output`` whatever it lacks. Until the end, rows wait in a folder beside it."""
     deadline_s = time.monotonic() + (time_limit_s or math.inf)
-    parts = output.with_name(f"{output.name}.parts")
+    parts = Path(f"{output}.parts")
     saved = _saved_rows(output, parts)
     parts.mkdir(parents=True, exist_ok=True)
     saved = _latest(row for rows in ranks.gather(saved) for row in rows)

@@ -64,6 +64,7 @@ class FakeGpu(Runner):
             (plans, "empty_strided", _empty_strided_cpu),
             (ops, "current_gpu", lambda: -1),
             (torch.cuda, "current_device", lambda: -1),
+            (torch.cuda, "synchronize", lambda: None),
             (torch.cuda, "device", lambda index: nullcontext()),
             (torch.cuda, "is_current_stream_capturing", lambda: self.is_capturing),
         ]:

@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import autotune_model
-from autotune_model import autotune, ops, plans
+from autotune_model import autotune, ops, plans, runtime
 from autotune_model.dispatcher import CacheMissError
 from autotune_model.runners import first_use, nvfp4
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
 from autotune_model.tuning import live_rig, workloads
 from autotune_model.tuning.rig import GpuLostError
+from autotune_model.winner_cache import Winner
 from tests.autotune_model.tuning.fake_gpu import TILES, toy_candidates, toy_latency_us
 
 
@@ -84,6 +85,27 @@ def test_a_miss_times_nothing_prefers_a_compiled_tactic_and_warns_once(gpu, capl
     assert [gpu.served(m) for m in (1, 2, 3)] == [(128, 256)] * 3
     assert not gpu.samples
     assert caplog.text.count("No tuned tactic") == 1
+
+
+def save_winner(gpu, m, tile):
+    store = runtime.dispatcher_for(torch.device("cpu"), None).store
+    store.add(Winner(Problem(m, 64, 64), ("toy",), ("toy", tile), 5.0))
+    gpu.restart()
+
+
+def test_past_the_last_bucket_the_layers_winners_have_no_privilege(gpu):
+    gpu.compiled = set(TILES)
+    predicted = gpu.served(32)
+    save_winner(gpu, 1, (128, 256))
+    assert gpu.served(1) == (128, 256) != predicted == gpu.served(32)
+
+
+def test_a_saved_winner_that_no_longer_binds_is_a_miss_and_is_tuned_again(gpu):
+    save_winner(gpu, 1, (7, 7))
+    assert gpu.served(1) in TILES
+    assert len(autotune_model.misses()) == 1
+    tune(gpu, 1)
+    assert gpu.samples
 
 
 def test_a_miss_with_nothing_compiled_compiles_one_tactic(gpu):

@@ -111,6 +111,7 @@ def test_collect_says_what_its_time_limit_left(rig, model, tmp_path):
 
 def test_collect_never_overwrites_another_kind_of_file(rig, model):
     assert "not a readable parquet file" in error_of("collect", *model, "--output", model[0])
+    assert "not a readable parquet file" in error_of("collect", *model, "--output", ".")
     assert not rig.timed
 
 
