@@ -10,7 +10,7 @@ from autotune_model.runners.direct_launch import MAX_GRID_SIZE, is_ragged
 from autotune_model.runners.kernel_cache import kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.kernels.fused_layout import CHUNK_K, FusedLayout
-from autotune_model.runners.live_device import raw_stream
+from autotune_model.runners.live_device import empty_strided, raw_stream
 from autotune_model.runners.nvfp4 import scale_bytes
 from autotune_model.runners.operands import OUTPUT_DTYPES
 from autotune_model.tactics.device import Device
@@ -72,7 +72,7 @@ class FusedTactic(NamedTuple):
             else:
                 rows, row_scales, columns, column_scales = act_fp4, act_sf, weight, weight_scale
                 row_bias, column_bias = 0, bias_at
-            scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else out
+            scratch = empty_strided((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else out
             for values_offset, scales_offset, out_offset, sizes in slabs:
                 kernel(
                     rows.data_ptr(),

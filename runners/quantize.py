@@ -8,7 +8,7 @@ from torch import Tensor
 from autotune_model.runners import nvfp4
 from autotune_model.runners.kernel_cache import Kernel, kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
-from autotune_model.runners.live_device import live_device, raw_stream
+from autotune_model.runners.live_device import empty_strided, live_device, raw_stream
 from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES
 
 
@@ -25,8 +25,8 @@ def quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     if not x.is_contiguous() or x.data_ptr() % ALIGNMENT_BYTES:
         x = x.clone(memory_format=torch.contiguous_format)
     rows, k = x.shape
-    packed = x.new_empty((rows, k // 2), dtype=torch.uint8)
-    scales = packed.new_empty(nvfp4.scale_bytes(rows, k))
+    packed = empty_strided((rows, k // 2), (k // 2, 1), torch.uint8)
+    scales = empty_strided((nvfp4.scale_bytes(rows, k),), (1,), torch.uint8)
     addresses = (x.data_ptr(), global_scale.data_ptr(), packed.data_ptr(), scales.data_ptr())
     kernel(*addresses, raw_stream(index), rows, k)
     return packed, scales
