@@ -17,8 +17,7 @@ from autotune_model.tactics.problem import Problem
 # numpy and pyarrow are imported only when there is something to tune. So a start from a warm
 # cache pays nothing, and a rank on which they are broken still takes its part in collectives.
 if TYPE_CHECKING:
-    from autotune_model.cost_models.predictor import Predictor
-    from autotune_model.search import Effort
+    from autotune_model.search import Effort, Search
 
 logger = logging.getLogger(__package__)
 
@@ -48,7 +47,7 @@ class _Tally:
 class Session:
     def __init__(self) -> None:
         self.has_failed = False
-        self._predictors: dict[tuple[Device, TimingMode], Predictor] = {}
+        self._searches: dict[tuple[Device, TimingMode, Effort], Search] = {}
         self._ready: set[str | None] = {None}  # Compile keys.
         self._tally = _Tally()
 
@@ -69,9 +68,7 @@ class Session:
 
     def tune(self, profile: Profile, time_ms: Callable[[int], float]) -> int | None:
         """The winner's position, or None if all failed. ``time_ms`` gives inf for a failure."""
-        from autotune_model.search import Search
-
-        search = Search(self._predictor(profile), effort_named(settings.host_switch()))
+        search = self._search(profile.device, profile.timing_mode)
         self._ready |= profile.prebuilt
         bench = _HostBench(profile.candidates, time_ms, self._ready, self._tally)
         try:
@@ -104,16 +101,18 @@ class Session:
             rows = [each for each in tally.measurements if each.device_name == name]
             TimingStore(settings.timings_dir(), name).append(rows)
 
-    def _predictor(self, profile: Profile) -> "Predictor":
+    def _search(self, device: Device, mode: TimingMode) -> "Search":
         from autotune_model.cost_models.predictor import Predictor
         from autotune_model.cost_models.tables import shipped_tables
         from autotune_model.cost_models.timing_store import TimingStore
+        from autotune_model.search import Search
 
-        device, mode = profile.device, profile.timing_mode
-        if (device, mode) not in self._predictors:
+        effort = effort_named(settings.host_switch())
+        if (device, mode, effort) not in self._searches:
             stored = TimingStore(settings.timings_dir(), device.name).tables()
-            self._predictors[device, mode] = Predictor(device, [*shipped_tables(), *stored], mode)
-        return self._predictors[device, mode]
+            predictor = Predictor(device, [*shipped_tables(), *stored], mode)
+            self._searches[device, mode, effort] = Search(predictor, effort)
+        return self._searches[device, mode, effort]
 
 
 def effort_named(switch: str) -> "Effort":
