@@ -142,7 +142,7 @@ class NVFP4Linear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NVFP4Linear":
         """``model.half()`` must not round the global scales, nor overflow them."""
         exact = {name: getattr(self, name) for name in _FLOAT32_BUFFERS}
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, before in exact.items():
             if (after := getattr(self, name)) is not None and after.dtype != torch.float32:
                 setattr(self, name, before.to(after.device))
@@ -194,7 +194,7 @@ def _swizzled(name: str, tensors: Mapping[str, Tensor], features: tuple[int, int
 
 
 def _global_scale(name: str, value: Tensor | float) -> Tensor:
-    values = torch.as_tensor(value, dtype=torch.float32).detach().unique()
+    values: Tensor = torch.as_tensor(value, dtype=torch.float32).detach().unique()
     if len(values) != 1:
         raise InputError(
             f"{name} must be one value, not {values[:8].tolist()}. Layers that were fused with "

@@ -39,9 +39,13 @@ def all_logits(model: nn.Module, tokens: Tensor, compiler: str) -> dict[str, Ten
     converted, faked = copy.deepcopy(model), copy.deepcopy(model)
     for name in convert_linears(converted):
         faked.set_submodule(name, FakeQuantizedLinear(faked.get_submodule(name)))
+    # The control: NVFP4 turns any change of rounding between the layers into whole steps.
+    rounded_otherwise: Any = copy.deepcopy(faked)
+    rounded_otherwise.set_attn_implementation("eager")
     models = {
         "original": model,
         "fake-quantised": faked,
+        "fake-quantised, another attention kernel": rounded_otherwise,
         "NVFP4Linear, eager": converted,
         "NVFP4Linear, compiled": torch.compile(converted, fullgraph=True, backend=compiler),
     }
@@ -71,4 +75,6 @@ def run(args: argparse.Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]
         }
         for name, values in logits.items()
     ]
-    return rows, {"model": args.model, "device": device, "tokens": tokens.numel()}
+    summary = {"model": args.model, "device": device, "compiler": args.compiler}
+    differences = {row["model"]: row["relative_difference"] for row in rows}
+    return rows, {**summary, "tokens": tokens.numel(), "difference_from_faked": differences}

@@ -74,7 +74,7 @@ class Check:
             error = vector_norm(got @ _signs(out.device) - self._expected[slab], dim=-1)
             rounding = (limits.eps + self._drift) * vector_norm(got, dim=-1)
             excess.append((error - rounding - self._cancellation[slab]).amax())
-        underflow = limits.tiny * limits.eps * SEGMENT_COLUMNS**0.5
+        underflow: float = limits.tiny * limits.eps * SEGMENT_COLUMNS**0.5
         return float(torch.stack(excess).amax()) <= underflow  # Infinity ends here as NaN.
 
 
@@ -85,7 +85,7 @@ def matches_reference(operands: Sequence[Tensor | None], out: Tensor) -> bool:
 
 def _segments(columns: Tensor) -> Tensor:
     padded = pad(columns, (0, -columns.shape[-1] % SEGMENT_COLUMNS))
-    return padded.double().unflatten(-1, (-1, SEGMENT_COLUMNS))
+    return torch.unflatten(padded.double(), -1, (-1, SEGMENT_COLUMNS))
 
 
 def _decoded_slabs(packed: Tensor, scales: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -105,4 +105,4 @@ def _signs(device: torch.device) -> Tensor:
     """Scaled so that the norm of a vector's projection estimates the vector's own."""
     generator = torch.Generator().manual_seed(0)
     bits = torch.randint(2, (SEGMENT_COLUMNS, PROJECTIONS), generator=generator, device="cpu")
-    return ((2 * bits - 1).double() * PROJECTIONS**-0.5).to(device)
+    return (2 * bits - 1).double().div(PROJECTIONS**0.5).to(device)

@@ -75,8 +75,10 @@ def _decoded_dtype(output_dtype: str) -> str:
 
 def _plans(problem: Problem, device: Device) -> Iterator[Plan]:
     """The best first. Decoding is the last resort of a GPU with FP4 tensor cores."""
-    # The epilogue's bias runs along the contiguous dimension, and is 16 bits wide for FP4.
+    # The epilogue's bias runs along the contiguous dimension, and is 16 bits wide for FP4. With
+    # rows that are not a multiple of 16 bytes, only the library's slow kernels offer it.
     fused_bias = problem.form == ("bias",) and problem.output_dtype != "float32"
+    fused_bias &= problem.n % 8 == 0
     if device.sm_version >= _FIRST_FP4_SM_VERSION:
         with suppress(UnsupportedError):
             yield plan_pieces(problem, None, fused_bias)
@@ -88,7 +90,7 @@ def _parse(problem: Problem, device: Device, sub_tactic: SubTactic) -> tuple[Pla
         case (str(input_dtype), *fields) if [*map(type, fields)] == [int] * len(Algorithm._fields):
             for plan in _plans(problem, device):
                 if _input_dtype(plan) == input_dtype:
-                    return plan, Algorithm(*fields)
+                    return plan, Algorithm._make(fields)
             raise UnsupportedError(f"cuBLASLt cannot run {problem} on {input_dtype} operands")
     raise UnsupportedError(
         f"A cublaslt tactic is (operand type, {', '.join(Algorithm._fields)}), not {sub_tactic!r}"

@@ -6,11 +6,13 @@ import torch
 
 from autotune_model.runners.base import Launch
 from autotune_model.runners.check import matches_reference
+from autotune_model.runners.grouped.trial import GroupedCheck, random_grouped_operands
 from autotune_model.runners.nvfp4 import random_operands
 from autotune_model.runners.operands import empty_output
 from autotune_model.tactics.candidate import Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
+from autotune_model.tactics.grouped_form import GROUPED_GEMM
 from autotune_model.tactics.problem import Problem
 
 # Where the tests have compared every tactic with the reference.
@@ -32,7 +34,7 @@ def is_verified(problem: Problem, device: Device, tactic: Tactic) -> bool:
 
 def verify(problem: Problem, device: Device, tactic: Tactic, launch: Launch) -> None:
     """Raises TacticFailedError if the tactic is wrong on the current GPU."""
-    if is_verified(problem, device, tactic) or problem.op != "gemm":
+    if is_verified(problem, device, tactic):
         return
     key = _key(problem, device, tactic)
     if key not in _passed:
@@ -49,6 +51,8 @@ def verify(problem: Problem, device: Device, tactic: Tactic, launch: Launch) -> 
 
 def _gives_right_answer(problem: Problem, launch: Launch) -> bool:
     # Not the caller's operands: a warm-up's are often zeros, which any kernel gets right.
+    if problem.op == GROUPED_GEMM:
+        return GroupedCheck(problem, random_grouped_operands(problem, _CURRENT_GPU)).passes(launch)
     operands = random_operands(problem, _CURRENT_GPU)
     out = empty_output(problem, _CURRENT_GPU).fill_(torch.nan)
     launch(*operands, out)

@@ -82,6 +82,8 @@ def _canonical(node: object) -> str:
         return ""
     if isinstance(node, ast.Constant):
         return repr(node.value)
+    if isinstance(node, ast.JoinedStr):  # Python 3.12.1 puts empty strings in an f-string's parts.
+        node.values = [part for part in node.values if _canonical(part) != "''"]
     if isinstance(node, ast.AST):
         fields = ((name, _canonical(value)) for name, value in ast.iter_fields(node))
         return f"{type(node).__name__}({','.join(f'{n}={text}' for n, text in fields if text)})"

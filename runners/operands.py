@@ -11,7 +11,7 @@ OUTPUT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32"
 DTYPE_NAMES = {dtype: name for name, dtype in OUTPUT_DTYPES.items()}
 ALIGNMENT_BYTES = 16  # Of vector loads and of TMA.
 
-_PACKED_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+PACKED_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 _SCALE_DTYPES = (torch.uint8, torch.float8_e4m3fn)
 
 
@@ -31,8 +31,8 @@ def problem_of(
             f"output_dtype must be one of {', '.join(OUTPUT_DTYPES)}, not {output_dtype}"
         )
     device = act_fp4.device
-    check_tensor("act_fp4", act_fp4, _PACKED_DTYPES, device)
-    check_tensor("weight", weight, _PACKED_DTYPES, device)
+    check_tensor("act_fp4", act_fp4, PACKED_DTYPES, device)
+    check_tensor("weight", weight, PACKED_DTYPES, device)
     groups, m, n, k = _sizes(act_fp4, weight)
     check_scales("act_sf", act_sf, groups, m, k, device)
     check_scales("weight_scale", weight_scale, groups, n, k, device)

@@ -1,4 +1,10 @@
+import os
+import re
+import subprocess
+import sys
+
 import pytest
+from pyarrow import parquet
 
 from autotune_model.runners import cutlass
 from autotune_model.runners.base import UnsupportedError
@@ -47,8 +53,6 @@ def test_block_scaled_tactics_are_the_librarys_own(sm_version):
 
 
 def test_hopper_has_the_72_kernels_of_the_recorded_sweep_with_their_geometry():
-    import pyarrow.parquet as parquet
-
     wanted = [("backend", "=", "cutedsl"), ("m", "=", 1), ("n", "=", 512)]
     rows = parquet.read_table("benchmarks/data/h100.parquet", filters=wanted).to_pylist()
     fields = ("tile_m", "tile_n", "cluster_m", "cluster_n", "stages", "swizzle", "raster_m")
@@ -84,3 +88,15 @@ def test_what_a_kernel_cannot_take_is_refused_before_compiling(
     monkeypatch.setattr(cutlass, "kernel_cache", None)
     with pytest.raises(UnsupportedError, match=reason):
         CutlassRunner().bind(problem, device(sm_version), sub_tactic)
+
+
+def test_alpha_multiplies_each_sum_once_even_where_fp32_needs_no_narrowing(tmp_path):
+    build = (
+        "from autotune_model.runners.kernels.cutlass_hopper import build\n"
+        "build('sm_90a', 'float32', (64, 64, 64), (1, 1), 1, True)"
+    )
+    environment = {**os.environ, "CUTE_DSL_KEEP": "ptx"}
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, env=environment, check=True)
+    (ptx,) = tmp_path.glob("*.ptx")
+    sums_per_thread = 64 * 64 // 128
+    assert len(re.findall(r"mul\S*\.f32\s", ptx.read_text())) == sums_per_thread
