@@ -45,6 +45,9 @@ def misfits(module: ModuleType) -> list[str]:
 @contextmanager
 def hooks(module: ModuleType, tuner: Any, session: Session) -> Iterator[None]:
     host_choose_one = tuner.choose_one
+    # Instance attributes, which ``misfits`` cannot see. Better to fail now than inside a GEMM.
+    if missing := {"_lock", "_blocklist"} - vars(tuner).keys():
+        raise RuntimeError(f"this version of the host has no {', '.join(sorted(missing))}")
 
     def choose_one(
         custom_op: str, runners: Any, tuning_config: Any, inputs: Any, **kwargs: Any
@@ -97,18 +100,18 @@ class _Call:
         self._reports: dict[tuple[int, int], Callable[[], float]] = {}
         self._prepared: set[int] = set()
 
-    def _prepare_batches(self, inputs: Any, tuning_config: Any) -> Any:
+    def _prepare_batches(self, inputs: Any, tuning_config: Any, *args: Any, **kwargs: Any) -> Any:
         """The host's last step before it lists tactics, with the settings that it will time by."""
-        batches = self._host_batches(inputs, tuning_config)
+        batches = self._host_batches(inputs, tuning_config, *args, **kwargs)
         self._start_profile(inputs, tuning_config, batches)
         return batches
 
     def _listing(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def get_valid_tactics(runner: Any, inputs: Any, profile: Any) -> Any:
+        def get_valid_tactics(runner: Any, inputs: Any, profile: Any, **kwargs: Any) -> Any:
             if inputs is self._tensors and self._shortlist is None:
                 self._tune(profile)
             if inputs is not self._tensors or self._shortlist is None:
-                return original(runner, inputs, profile)
+                return original(runner, inputs, profile, **kwargs)
             return [tactic for owner, tactic in self._shortlist if owner is runner]
 
         return get_valid_tactics

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -45,7 +46,7 @@ def generation(module: ModuleType) -> str:
 @contextmanager
 def hooks(module: ModuleType, tuner: Any, session: Session) -> Iterator[None]:
     originals = {name: getattr(tuner, name) for name in _methods_of(module)}
-    adapter = _Adapter(originals, session)
+    adapter = _Adapter(tuner, originals, session)
     with shadowed(tuner, **{name: getattr(adapter, name.lstrip("_")) for name in originals}):
         yield
 
@@ -69,11 +70,13 @@ class _Sweep:
 class _Adapter:
     """Each public method stands in for the tuner's method of the same name."""
 
-    def __init__(self, host: dict[str, Callable[..., Any]], session: Session) -> None:
+    def __init__(self, tuner: Any, host: dict[str, Callable[..., Any]], session: Session) -> None:
+        self._tuner = tuner
         self._host = host
         self._session = session
         self._sweep: _Sweep | None = None  # None during an op that we leave alone.
         self._synchronised_ops: set[str] = set()
+        self._after_merge: list[Callable[[], None]] = []
 
     def choose_one(
         self, custom_op: str, runners: Any, tuning_config: Any, inputs: Any, **kwargs: Any
@@ -92,7 +95,11 @@ class _Adapter:
 
     def maybe_sync_cache_data(self, strategy: Any, custom_op: str) -> Any:
         self._synchronised_ops.add(custom_op)
-        return self._host["_maybe_sync_cache_data"](strategy, custom_op)
+        result = self._host["_maybe_sync_cache_data"](strategy, custom_op)
+        while self._after_merge:
+            with self._session.guard():
+                self._after_merge.pop()()
+        return result
 
     def profile_runners(
         self,
@@ -109,6 +116,9 @@ class _Adapter:
             and not self._session.has_failed
             and all(map(profiles.is_nvfp4_runner, runners))
         )
+        if is_ours and self._tuner.mapping.tp_size > 1:
+            arguments = (custom_op, runners, input_tensors, profile, tuning_config, kwargs)
+            self._after_merge.append(partial(self._run_winner, *arguments))
         outer, self._sweep = self._sweep, _Sweep() if is_ours else None
         try:
             return self._host["_profile_runners"](
@@ -175,6 +185,17 @@ class _Adapter:
             except Exception as error:
                 results.append((tactic, math.inf, repr(error)))
         return results
+
+    def _run_winner(
+        self, op: str, runners: Any, inputs: Any, profile: Any, config: Any, kwargs: dict[str, Any]
+    ) -> None:
+        """Another rank may have found it, and then the first request would have to compile it."""
+        is_hit, index, tactic, _ = self._tuner.profiling_cache.search_cache(
+            op, runners, profile.get_opt_shapes(), config, apply_map_to_tuning_buckets=False
+        )
+        if is_hit and config.distributed_tuning_strategy.name == "PARALLEL":
+            hooked = config.inputs_pre_hook(inputs) if config.inputs_pre_hook else inputs
+            runners[index](hooked, tactic=tactic, **kwargs)
 
     def _search(
         self,

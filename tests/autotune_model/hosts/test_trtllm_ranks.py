@@ -23,7 +23,7 @@ def all_gather(obj):
 
 @pytest.fixture
 def tune_together(trtllm, gpu, tmp_path):
-    """Gives the winners that all ranks agree on, and what each ran for SHAPE."""
+    """Gives the winners that all ranks agree on, and what each rank ran, by shape."""
 
     def run(prepare=lambda rank: None, **options):
         def work(rank):
@@ -39,7 +39,7 @@ def tune_together(trtllm, gpu, tmp_path):
             with trtllm.autotuner.autotune():
                 for n in (7168, 7168, 1024):
                     trtllm_gemm(8, n, **options)
-            return trtllm_winners(trtllm.tuner), set(gpu.launched.get(SHAPE, ()))
+            return trtllm_winners(trtllm.tuner), gpu.launched
 
         winners, launched = zip(*on_ranks(RANKS, work, tmp_path), strict=True)
         assert len(winners[0]) == 8
@@ -60,7 +60,10 @@ def test_ranks_agree_under_noise_and_no_share_is_lost(tune_together, gpu, monkey
     )
     winners, launched = tune_together()
     assert winners[SHAPE][0] == listed[-1]
-    for rank, ran in enumerate(launched):
+    for rank, by_shape in enumerate(launched):
+        # Or it would compile another rank's winner during the first request.
+        assert all(tactic in by_shape[shape] for shape, (tactic, _) in winners.items())
+        ran = set(by_shape[SHAPE])
         assert 0 < len(ran) < len(listed) / RANKS / 2
         assert ran <= {*listed[rank::RANKS], listed[-1]}
 
@@ -76,7 +79,7 @@ def test_warm_cold_and_corrupt_ranks_finish_together(tune_together, trtllm):
             (folder / "0-cut-off.parquet").write_bytes(b"PAR1")
 
     _, launched = tune_together(prepare)
-    assert len(launched[0]) <= 2  # It only served.
+    assert len(launched[0][SHAPE]) <= 2  # It only served.
 
 
 def test_one_ranks_tactics_all_fail(tune_together, gpu):
@@ -101,4 +104,4 @@ def test_ranks_without_a_working_plugin_sweep_their_share(tune_together, gpu, mo
 
     _, launched = tune_together(prepare)
     for rank in (1, 2):
-        assert launched[rank] >= set(gpu.trtllm_tactics(8)[rank::RANKS])
+        assert set(launched[rank][SHAPE]) >= set(gpu.trtllm_tactics(8)[rank::RANKS])
