@@ -4,12 +4,14 @@ import logging
 import pkgutil
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
 from autotune_model.runners import first_use
 from autotune_model.runners.base import DEFAULT_TACTIC, Launch, Runner, UnsupportedError
-from autotune_model.runners.kernel_cache import kernel_cache
+from autotune_model.runners.kernel_cache import KernelCache, kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.tactics.candidate import Candidate, SubTactic, Tactic
 from autotune_model.tactics.device import Device
@@ -146,11 +148,20 @@ def _available_candidates(runner: Runner, problem: Problem, device: Device) -> S
     cache = kernel_cache()
     if cache.can_compile:
         return candidates
-    compiled = [
-        candidate
-        for candidate in candidates
-        if all(map(cache.is_compiled, runner.kernels(problem, device, candidate.sub_tactic)))
-    ]
+    known = _compiled_keys(cache, runner, replace(problem, m=0), device)
+    for candidate in candidates:
+        if candidate.compile_key not in known:
+            kernels = runner.kernels(problem, device, candidate.sub_tactic)
+            known[candidate.compile_key] = all(map(cache.is_compiled, kernels))
+    compiled = [candidate for candidate in candidates if known[candidate.compile_key]]
     if not compiled:
         raise UnsupportedError(f"its kernels are not compiled, and {cache.why_no_compiler}")
     return compiled
+
+
+@lru_cache(maxsize=256)
+def _compiled_keys(
+    cache: KernelCache, runner: Runner, layer: Problem, device: Device
+) -> dict[str | None, bool]:
+    """What is known so far. Every M of a layer asks about the same files."""
+    return {None: True}

@@ -113,10 +113,10 @@ def test_without_a_compiler_only_compiled_tactics_are_listed(empty_cache, monkey
     runner = UnifiedRunner(allowed_backends="cutlass")
     tactic = runner.valid_tactics(PROBLEM, H100)[5]
     empty_cache.why_no_compiler = "there is no compiler"
-    with pytest.raises(UnsupportedError, match="not compiled, and there is no compiler"):
-        runner.candidates(PROBLEM, H100)
     compiled = runner.kernels(PROBLEM, H100, tactic)
     monkeypatch.setattr(empty_cache, "is_compiled", compiled.__contains__)
+    with pytest.raises(UnsupportedError, match="not compiled, and there is no compiler"):
+        runner.candidates(Problem(4, 256, 512, output_dtype="float16"), H100)
     assert runner.valid_tactics(PROBLEM, H100) == [tactic]
 
 
