@@ -76,7 +76,7 @@ def read_entries(path: Path) -> Contents:
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line.decode().removeprefix("\ufeff"))
             if _field(record, "format", int) != FORMAT_VERSION:
                 contents.other_formats.append(line)
                 continue
@@ -149,13 +149,12 @@ def as_line(entry: Entry) -> bytes:
 def _entry(record: dict[str, Any]) -> Entry:
     latency_us = None if record.get("latency_us") is None else _amount(record, "latency_us")
     tactic = _field(record, "backend", str), _literal(_field(record, "sub_tactic", str))
-    allowed_backends = tuple(sorted(_names(_field(record, "allowed_backends", list))))
-    versions = _field(record, "versions", dict)
+    allowed_backends = _sorted_names(*_field(record, "allowed_backends", list))
     return Entry(
         Winner(_problem(_field(record, "problem", dict)), allowed_backends, tactic, latency_us),
         _field(record, "device", str),
         _field(record, "timing_mode", str),
-        tuple(sorted(zip(versions, _names(versions.values()), strict=True))),
+        _versions(*_field(record, "versions", dict).items()),
         _amount(record, "saved_at_s"),
     )
 
@@ -169,7 +168,7 @@ def _problem(record: dict[str, Any]) -> Problem:
         output_dtype=_field(record, "output_dtype", str),
         op=_field(record, "op", str),
         groups=_field(record, "groups", int),
-        form=_names(_field(record, "form", list)),
+        form=_sorted_names(*_field(record, "form", list)),
     )
 
 
@@ -187,10 +186,18 @@ def _amount(record: dict[str, Any], name: str) -> float:
     return value
 
 
-def _names(values: Iterable[str]) -> tuple[str, ...]:
-    names = tuple(values)
-    "".join(names)  # Raises TypeError unless all are text.
-    return names
+# Thousands of lines repeat each of these values, so they are checked once and then shared.
+@lru_cache(maxsize=256)
+def _sorted_names(*names: str) -> tuple[str, ...]:
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{names} are not all text")
+    return tuple(sorted(names))
+
+
+@lru_cache(maxsize=256)
+def _versions(*pairs: tuple[str, str]) -> tuple[tuple[str, str], ...]:
+    _sorted_names(*(version for _, version in pairs))
+    return tuple(sorted(pairs))
 
 
 @lru_cache(maxsize=4096)

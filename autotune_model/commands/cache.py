@@ -80,10 +80,11 @@ def _matching(entries: Sequence[Entry], args: Namespace) -> list[Entry]:
 
 def _list(args: Namespace) -> Report:
     entries = sorted(_matching(_read(args.cache), args), key=_contest_cells)
-    data = {"path": str(_file(args.cache)), "entries": [as_record(entry) for entry in entries]}
-    total = printable(f"{len(entries):,} winners in {data['path']}")
+    path = str(_file(args.cache))
+    total = printable(f"{len(entries):,} winners in {path}")
+    # For a large cache each form takes a noticeable time, so only the one asked for is made.
     if args.json or not entries:
-        return Report(data, total)
+        return Report({"path": path, "entries": [as_record(entry) for entry in entries]}, total)
     now_s = time.time()
     table = format_table(
         (*CONTEST_COLUMNS, "tactic", "latency_us", "version", "days_old"),
@@ -97,7 +98,7 @@ def _list(args: Namespace) -> Report:
             for entry in entries
         ),
     )
-    return Report(data, f"{table}\n{total}")
+    return Report({}, f"{table}\n{total}")
 
 
 def _diff(args: Namespace) -> Report:

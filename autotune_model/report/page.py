@@ -24,6 +24,7 @@ table { border-collapse: collapse; width: 100%; font-size: .85rem; white-space: 
 th, td { padding: .15rem .6rem; border-bottom: 1px solid #e6e6e6; text-align: left }
 tr > :nth-child(2), tr > :nth-child(n+5) { text-align: right; font-variant-numeric: tabular-nums }
 """
+FLATTERED = " The perf tables hold {:,} of these very problems, which flatters autotune-model."
 COLUMNS = ("Layer", "M", "Backend", "Tactic", "Latency (µs)", "Timings", "Tactics", "Regret (%)")
 
 
@@ -39,7 +40,8 @@ def draw_charts(result: Result) -> Iterator[Chart]:
     if result.curves:
         yield Chart(
             "Regret against timings spent",
-            "Regret is how much slower the chosen tactic is than the best one of a full sweep.",
+            "Regret is how much slower the chosen tactic is than the best one of a full sweep."
+            + (FLATTERED.format(result.problems_in_tables) if result.problems_in_tables else ""),
             charts.regret_against_timings(result.curves),
         )
     if result.problems:
@@ -58,7 +60,7 @@ def draw_charts(result: Result) -> Iterator[Chart]:
             charts.predicted_against_measured(result.problems),
         )
     if any(result.seconds.values()):
-        caption = "In a replay, compiling and timing cost what they did when they were recorded."
+        caption = "A replay compiles and runs no kernel, so this is the tuner's own time."
         yield Chart(
             "Where the time went",
             caption if result.regret else "",
@@ -95,7 +97,7 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
     yield "Problems", f"{len(result.problems):,}"
     yield "Timings", f"{timed:,}"
     if full_sweep := sum(problem.candidates or 0 for problem in result.problems):
-        yield "Timings of a full sweep", f"{full_sweep:,}"
+        yield "In a full sweep", f"{full_sweep:,}"
     if result.regret:
         yield "Mean regret", f"{result.regret.mean_pct:.2f}%"
         yield "Worst regret", f"{result.regret.worst_pct:.1f}%"

@@ -48,6 +48,7 @@ class Result:
     problems: Sequence[Tuned]
     regret: RegretPoint | None
     curves: Mapping[str, Sequence[RegretPoint]]  # Of each ranker.
+    problems_in_tables: int
     seconds: Mapping[str, float]
     errors: Mapping[str, str]  # Why each of these layers was not tuned.
 
@@ -81,6 +82,7 @@ def _result(data: Any) -> Result:
         problems,
         regret,
         curves,
+        int(summary.get("problems_in_tables", 0)),
         {_label(name): _number(spent) for name, spent in summary.get("seconds", {}).items()},
         {_label(name): str(error) for name, error in data.get("errors", {}).items()},
     )
