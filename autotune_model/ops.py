@@ -1,12 +1,16 @@
 """Importing this registers ``torch.ops.autotune_model.*``."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from autotune_model import runtime
-from autotune_model.plans import PLANS
+from autotune_model.grouped_ops import nvfp4_grouped_gemm as nvfp4_grouped_gemm
+from autotune_model.grouped_ops import nvfp4_grouped_gemm_dglu as nvfp4_grouped_gemm_dglu
+from autotune_model.grouped_ops import nvfp4_grouped_gemm_glu as nvfp4_grouped_gemm_glu
+from autotune_model.grouped_ops import nvfp4_grouped_gemm_quantized as nvfp4_grouped_gemm_quantized
+from autotune_model.plans import PLANS, current_gpu
 from autotune_model.runners import nvfp4
 from autotune_model.runners.operands import (
     ALIGNMENT_BYTES,
@@ -31,9 +35,6 @@ LIBRARY.define(
     "nvfp4_quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-
-# torch.cuda.current_device() without its check that CUDA has started. CPU builds lack it.
-current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 def gemm_key(

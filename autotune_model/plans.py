@@ -18,6 +18,9 @@ from autotune_model.tuning.workloads import AnyLaunch
 MAX_KEYS = 1 << 16
 MAX_PLANS_PER_KEY = 4  # Layers of one shape may differ in, say, a Parameter for a Tensor.
 
+# torch.cuda.current_device() without its check that CUDA has started. CPU builds lack it.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:

@@ -11,11 +11,13 @@ from itertools import product
 from autotune_model.runners.base import Launch, Runner, UnsupportedError
 from autotune_model.runners.direct_launch import DirectTactic, is_ragged, require_dense_nvfp4
 from autotune_model.runners.fused_launch import FusedTactic
+from autotune_model.runners.grouped import hopper
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.kernels.fused_layout import CHUNK_K, MAX_SPLIT_K, FusedLayout
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.grouped_form import GROUPED_GEMM
 from autotune_model.tactics.problem import Problem
 
 # Raise it with any change to the kernels' speed: stored timings and winners then lose their say.
@@ -110,16 +112,21 @@ def _warp_mma_tactics() -> Iterator[tuple[DirectTactic, Candidate]]:
 
 _CANDIDATES: dict[_Tactic, Candidate] = dict([*_fused_tactics(), *_warp_mma_tactics()])
 _TACTICS = {candidate.sub_tactic: tactic for tactic, candidate in _CANDIDATES.items()}
+_GROUPED = hopper.HopperGroupedRunner()
 
 
 class CuteDslRunner(Runner):
     backend = "cutedsl"
 
     def candidates(self, problem: Problem, device: Device) -> tuple[Candidate, ...]:
+        if problem.op == GROUPED_GEMM:
+            return _GROUPED.candidates(problem, device)
         _require_support(problem, device)
         return _candidates(problem, device.sm_count)
 
     def bind(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> Launch:
+        if problem.op == GROUPED_GEMM:
+            return _GROUPED.bind(problem, device, sub_tactic)
         _require_support(problem, device)
         tactic = _tactic(sub_tactic)
         if isinstance(tactic, FusedTactic):
@@ -127,6 +134,8 @@ class CuteDslRunner(Runner):
         return tactic.bind(problem, device.arch)
 
     def kernels(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> list[KernelSpec]:
+        if problem.op == GROUPED_GEMM:
+            return _GROUPED.kernels(problem, device, sub_tactic)
         form = (is_ragged(problem.k), problem.output_dtype, "column_major" in problem.form)
         return [_spec(sub_tactic, device.arch, *form)]
 
@@ -137,9 +146,10 @@ class CuteDslRunner(Runner):
                 spec = _spec(sub_tactic, arch, ragged, output_dtype, column_major)
                 users.setdefault(spec, sub_tactic)
             yield from ((sub_tactic, spec) for spec, sub_tactic in users.items())
+        yield from _GROUPED.all_kernels(arch, output_dtype)
 
     def version(self, device: Device) -> str:
-        return VERSION
+        return f"{VERSION}.{hopper.VERSION}"
 
 
 def _require_support(problem: Problem, device: Device) -> None:

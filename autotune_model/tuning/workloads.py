@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 
 from autotune_model.runners.check import Check, project_weight
+from autotune_model.runners.grouped.operands import GroupedOperands, empty_outputs
+from autotune_model.runners.grouped.trial import (
+    GroupedCheck,
+    random_grouped_operands,
+    random_weights,
+)
 from autotune_model.runners.nvfp4 import Operands, random_operands
 from autotune_model.runners.operands import empty_output
+from autotune_model.tactics.grouped_form import GROUPED_GEMM
 from autotune_model.tactics.problem import Problem
 
 AnyLaunch = Callable[..., None]
@@ -56,5 +63,23 @@ class GemmWorkload:
         return is_right
 
 
+class GroupedWorkload:
+    def __init__(self, layer: Problem, device: torch.device) -> None:
+        self._layer = layer
+        self._device = device
+        self.weights = random_weights(layer, device)
+
+    def arguments(self, problem: Problem) -> Sequence[Any]:
+        operands = random_grouped_operands(problem, self._device, self.weights)
+        return (*operands, *empty_outputs(problem, self._device))
+
+    def checker(self, arguments: Sequence[Any]) -> Callable[[AnyLaunch], bool]:
+        operands = GroupedOperands(*arguments[:-2])
+        return GroupedCheck(replace(self._layer, m=len(operands.act_fp4)), operands).passes
+
+
 # By ``Problem.op``.
-WORKLOADS: dict[str, Callable[[Problem, torch.device], Workload]] = {"gemm": GemmWorkload}
+WORKLOADS: dict[str, Callable[[Problem, torch.device], Workload]] = {
+    "gemm": GemmWorkload,
+    GROUPED_GEMM: GroupedWorkload,
+}

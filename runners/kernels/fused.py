@@ -27,8 +27,8 @@ class FusedKernel(ABC):
     # Whether ``tile_at`` reads no memory, so that weights can be prefetched before the previous
     # kernel ends.
     static_tiles = True
-    # Shared memory for ``count_tiles`` to keep a table in.
-    table_bytes = 0
+    # Adjacent warps that always call ``store`` together, with the same columns.
+    warps_per_store = 1
 
     def __init__(self, layout: FusedLayout, ragged: bool, widths: int = 1) -> None:
         """``widths``: of MMA, evenly spaced, for tiles that are not full. Split-K needs one."""
@@ -38,6 +38,10 @@ class FusedKernel(ABC):
     @abstractmethod
     def count_tiles(self, operands: Operands, job: Value, table: Value) -> Value:
         """Called once by every thread. To read memory, it must first wait for the last kernel."""
+
+    def count_wide_tiles(self, operands: Operands, table: Value, width: int) -> Value:
+        """With several widths, tiles come widest first. This many are ``width`` wide or more."""
+        raise NotImplementedError
 
     @abstractmethod
     def tile_at(self, operands: Operands, job: Value, table: Value, index: Value) -> Tile:
@@ -53,6 +57,11 @@ class FusedKernel(ABC):
 
         Called by whole warps, with what ``begin_tile`` returned.
         """
+
+    def store_octets(self, job: Value, context: Value, column: Value, octets: list[Value]) -> None:
+        """Store the sums of a whole tile, which come eight columns apart."""
+        for index, sums in enumerate(octets):
+            self.store(job, context, column + 8 * index, sums)
 
     def rows_of(self, thread: Value) -> list[Value]:
         """The two rows of a tile that a thread computes: adjacent ones, for wider stores."""
@@ -77,7 +86,7 @@ class FusedKernel(ABC):
             grid=(split_k, clusters, 1),
             block=(self.layout.threads, 1, 1),
             cluster=(split_k, 1, 1),
-            smem=self.pipeline.shared_bytes + self.table_bytes,
+            smem=self.pipeline.shared_bytes + self.layout.extra_bytes,
             min_blocks_per_mp=self.layout.ctas_per_sm,
             stream=stream,
             use_pdl=True,
@@ -137,19 +146,23 @@ class FusedKernel(ABC):
     ) -> None:
         thread = cute.arch.thread_idx()[0]
         rows = self.rows_of(thread)
-        narrowest, widest = self.pipeline.column_step, self.layout.tile_columns
-        step = Int32(0)
-        for index in range(cute.arch.block_idx()[1], tiles, cute.arch.grid_dim()[1]):
-            tile = self._share(operands, job, ring, index, split_k)
-            cute.arch.griddepcontrol_wait()
-            context = self.begin_tile(operands, job, tile, rows)
-            for width in cutlass.range_constexpr(narrowest, widest + 1, narrowest):
-                if self.pipeline.width_of(tile) == width:
-                    sums = self.pipeline.make_sums(width)
-                    self.pipeline.multiply(ring, operands.row.k, tile, step, rows, sums)
-                    column = tile.first_column + 2 * (thread & 3)
-                    self._store_tile(job, context, ring, column, sums, split_k)
-            step += tile.k_tile_end - tile.first_k_tile
+        narrowest, table = self.pipeline.column_step, ring + self.pipeline.shared_bytes
+        index, step = cute.arch.block_idx()[1], Int32(0)
+        # Within one loop, ptxas would keep every width's accumulators alive, and serialise WGMMA.
+        for width in cutlass.range_constexpr(self.layout.tile_columns, 0, -narrowest):
+            end = tiles
+            if const_expr(width > narrowest):
+                end = self.count_wide_tiles(operands, table, width)
+            while index < end:
+                tile = self._share(operands, job, ring, index, split_k)
+                cute.arch.griddepcontrol_wait()
+                context = self.begin_tile(operands, job, tile, rows)
+                sums = self.pipeline.make_sums(width)
+                self.pipeline.multiply(ring, operands.row.k, tile, step, rows, sums)
+                column = tile.first_column + 2 * (thread & 3)
+                self._store_tile(job, context, ring, column, sums, split_k)
+                index += cute.arch.grid_dim()[1]
+                step += tile.k_tile_end - tile.first_k_tile
 
     @cute.jit
     def _store_tile(
@@ -157,8 +170,8 @@ class FusedKernel(ABC):
     ) -> None:
         has_one_width = self.pipeline.column_step == self.layout.tile_columns
         if split_k == 1:
-            for octet in cutlass.range_constexpr(cute.size(sums) // 4):
-                self.store(job, context, column + 8 * octet, _by_column(_octet(sums, octet)))
+            octets = [_by_column(_octet(sums, octet)) for octet in range(cute.size(sums) // 4)]
+            self.store_octets(job, context, column, octets)
         elif const_expr(self.layout.can_split_k and has_one_width):
             self._reduce_and_store(job, context, ring, column, sums, split_k)
 
@@ -179,7 +192,7 @@ class FusedKernel(ABC):
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
-        first_owned = (cute.arch.block_idx()[0] + (thread >> 5)) % split_k
+        first_owned = (cute.arch.block_idx()[0] + thread // (32 * self.warps_per_store)) % split_k
         for owned in range(first_owned, layout.tile_columns // 8, split_k):
             totals = _sum_over_cluster(slots + owned * slot_bytes, split_k)
             self.store(job, context, column + 8 * owned, _by_column(totals))

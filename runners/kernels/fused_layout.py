@@ -14,9 +14,9 @@ CHUNK_K = 128
 MAX_SPLIT_K = 8
 
 _SHARED_BYTES_PER_SM = 228 << 10
-# The driver keeps 1 KiB of each CTA's share, alignment takes another, and barriers a third.
-_RESERVED_BYTES_PER_CTA = 3 << 10
 _MAX_STAGES = 8
+# The driver keeps 1 KiB of each CTA's share, and each stage has two barriers.
+_RESERVED_BYTES_PER_CTA = 1024 + 16 * _MAX_STAGES
 
 
 class FusedLayout(NamedTuple):
@@ -26,6 +26,7 @@ class FusedLayout(NamedTuple):
     ctas_per_sm: int
     # An earlier kernel decodes the column operand once, instead of each CTA decoding its own tile.
     predecode: bool
+    extra_bytes: int = 0  # Of shared memory after the stages, for a subclass of the kernel.
 
     @property
     def tile_rows(self) -> int:
@@ -64,13 +65,7 @@ class FusedLayout(NamedTuple):
     @property
     def stages(self) -> int:
         share_bytes = _SHARED_BYTES_PER_SM // self.ctas_per_sm - _RESERVED_BYTES_PER_CTA
-        return min(share_bytes // self.stage_bytes, _MAX_STAGES)
-
-    @property
-    def spare_bytes(self) -> int:
-        """Of a CTA's shared memory, after the driver's 1 KiB, the stages and their barriers."""
-        share_bytes = _SHARED_BYTES_PER_SM // self.ctas_per_sm - 1024
-        return share_bytes - self.stages * (self.stage_bytes + 16)
+        return min((share_bytes - self.extra_bytes) // self.stage_bytes, _MAX_STAGES)
 
     @property
     def can_split_k(self) -> bool:

@@ -334,7 +334,9 @@ class Pipeline:
         columns = self._column_tensor(address, width, layout.tile_k)
         column_fragments = mma.make_fragment_B(mma.get_slice(0).partition_B(columns))
         # Longer batches cost fewer waits, but two of them must fit beside the accumulators.
-        words_per_batch = 2 if layout.ctas_per_sm <= 2 else 1
+        has_widths = self.column_step < layout.tile_columns
+        is_tight = has_widths and layout.warpgroups * layout.ctas_per_sm > 3
+        words_per_batch = 1 if layout.ctas_per_sm > 2 or is_tight else 2
 
         for chunk in range(layout.tile_k // CHUNK_K):
             words = [ptx.load("shared", values + at + 64 * chunk, 16) for at in value_offsets]

@@ -1,0 +1,1 @@
+"""The grouped GEMM of mixture-of-experts layers: operands, reference and backends."""

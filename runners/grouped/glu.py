@@ -1,0 +1,61 @@
+"""Gated linear units as cuDNN defines them, in plain torch."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autotune_model.runners.kernels.grouped_layout import GLU_RUN
+from autotune_model.runners.nvfp4 import swizzle_scales, unswizzle_scales
+from autotune_model.tactics.errors import InputError
+
+
+class Glu(NamedTuple):
+    """``gate * sigmoid(gain * gate) * (up + offset)``, after ``gate`` and ``|up|`` are capped."""
+
+    gain: float
+    offset: float
+    limit: float
+
+    def forward(self, preactivation: Tensor) -> Tensor:
+        gate, sigmoid, linear = self._terms(*_split(preactivation))
+        return gate * sigmoid * linear
+
+    def backward(self, preactivation: Tensor, gradient: Tensor) -> Tensor:
+        gate, up = _split(preactivation)
+        capped, sigmoid, linear = self._terms(gate, up)
+        by_gate = sigmoid * (1 + self.gain * capped * (1 - sigmoid)) * linear
+        by_gate = by_gate.masked_fill(gate > self.limit, 0)
+        by_up = (capped * sigmoid).masked_fill(up.abs() > self.limit, 0)
+        return _join(gradient * by_gate, gradient * by_up)
+
+    def _terms(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        gate = gate.clamp(max=self.limit)
+        linear = up.clamp(-self.limit, self.limit) + self.offset
+        return gate, torch.sigmoid(self.gain * gate), linear
+
+
+# cuDNN's "geglu" is that of gpt-oss.
+GLUS = {"swiglu": Glu(1.0, 0.0, math.inf), "geglu": Glu(1.702, 1.0, 7.0)}
+
+
+def interleave_gate_and_up(weight: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Reorder experts whose gate rows come before their up rows, as checkpoints have them."""
+    if weight.dim() != 3 or weight.shape[1] % (2 * GLU_RUN):
+        shape = tuple(weight.shape)
+        raise InputError(f"weight must be [E, N, K/2], N a multiple of {2 * GLU_RUN}, not {shape}")
+    experts, n, half_k = weight.shape
+    order = _join(*torch.arange(n, device=weight.device).chunk(2))
+    scales = unswizzle_scales(weight_scale, n, 2 * half_k, (experts,))
+    return weight.view(torch.uint8)[:, order], swizzle_scales(scales[:, order])
+
+
+def _split(interleaved: Tensor) -> tuple[Tensor, Tensor]:
+    runs = interleaved.unflatten(-1, (interleaved.shape[-1] // (2 * GLU_RUN), 2, GLU_RUN))
+    return runs[..., 0, :].flatten(-2), runs[..., 1, :].flatten(-2)
+
+
+def _join(gate: Tensor, up: Tensor) -> Tensor:
+    runs = [half.unflatten(-1, (half.shape[-1] // GLU_RUN, GLU_RUN)) for half in (gate, up)]
+    return torch.stack(runs, dim=-2).flatten(-3)

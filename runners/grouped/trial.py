@@ -1,0 +1,129 @@
+"""Operands to try a grouped tactic on, routed as a model would, and the check of its outputs."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autotune_model.runners.grouped.operands import (
+    GroupedLaunch,
+    GroupedOperands,
+    GroupedOutputs,
+    empty_outputs,
+)
+from autotune_model.runners.grouped.reference import exact_results
+from autotune_model.runners.nvfp4 import (
+    BLOCK,
+    E2M1_MAX,
+    E4M3_NAN,
+    dequantize,
+    quantize,
+    random_operands,
+)
+from autotune_model.runners.operands import OUTPUT_DTYPES
+from autotune_model.tactics.grouped_form import form_of
+from autotune_model.tactics.problem import Problem
+
+# cuDNN's kernels need each group padded to this many rows.
+PADDED_GROUP_ROWS = 256
+
+# Summing in fp32 errs by a share of the largest result, and not only of each.
+_SUMMING_ERROR = 2.0**-12
+# Rounding to another neighbour than the reference's is for the rare result that lies near a tie.
+_SHARE_ROUNDED_OTHERWISE = 0.01
+
+
+def skewed_offsets(m: int, experts: int, multiple: int = 1, seed: int = 0) -> Tensor:
+    """The ends of groups whose experts' popularities are exponentially distributed.
+
+    The busiest of 128 experts then gets about five times the mean.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    popularity = torch.empty(experts, device="cpu").exponential_(generator=generator)
+    chosen = popularity.multinomial(-(-m // multiple), replacement=True, generator=generator)
+    return (chosen.bincount(minlength=experts).cumsum(0) * multiple).clamp(max=m).int()
+
+
+def random_weights(layer: Problem, device: torch.device | str) -> tuple[Tensor, Tensor]:
+    dense = random_operands(Problem(0, layer.n, layer.k, groups=layer.groups), device)
+    return dense.weight.view(layer.groups, layer.n, -1), dense.weight_scale
+
+
+def random_grouped_operands(
+    problem: Problem, device: torch.device | str, weights: tuple[Tensor, Tensor] | None = None
+) -> GroupedOperands:
+    """Sums are of order 1 to 4, so that some pass GeGLU's limits."""
+    form = form_of(problem.form)
+    weight, weight_scale = weights or random_weights(problem, device)
+    tokens = random_operands(replace(problem, n=1, groups=1), device, seed=1)
+    generator = torch.Generator(device).manual_seed(2)
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
+
+    alpha, extra = tokens.alpha * (1 + 3 * uniform(problem.groups)), None
+    if form.variant == "quantized":
+        extra = 1 + uniform(1)
+    elif form.variant == "backward":
+        alpha = alpha.sqrt()
+        extra = uniform(problem.m, 2 * problem.n).mul_(18).sub_(9)
+        extra = extra.to(OUTPUT_DTYPES[problem.output_dtype])
+    is_padded = weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] > 9
+    offsets = skewed_offsets(problem.m, problem.groups, PADDED_GROUP_ROWS if is_padded else 1)
+    return GroupedOperands(
+        tokens.act_fp4,
+        weight,
+        tokens.act_sf,
+        weight_scale,
+        alpha,
+        offsets.to(device) if form.has_offsets else None,
+        0.1 + uniform(problem.m) if form.has_prob else None,
+        extra,
+    )
+
+
+class GroupedCheck:
+    """Compares every element: most forms are not linear, so no projection can stand in."""
+
+    def __init__(self, problem: Problem, operands: GroupedOperands) -> None:
+        self._problem = problem
+        self._operands = operands
+        self._form = form_of(problem.form)
+        self._expected = exact_results(operands, self._form)
+
+    def passes(self, launch: GroupedLaunch) -> bool:
+        outputs = empty_outputs(self._problem, self._operands.weight.device)
+        for output in outputs:
+            if output is not None:  # Or an earlier result could pass for this one's.
+                output.fill_(torch.nan if output.is_floating_point() else E4M3_NAN)
+        launch(*self._operands, *outputs)
+        return self.matches(outputs)
+
+    def matches(self, outputs: GroupedOutputs) -> bool:
+        if not len(self._expected.out):
+            return True
+        if self._form.variant == "quantized":
+            return self._matches_quantized(outputs)
+        return all(
+            got is not None and _is_close(got[: len(expected)], expected)
+            for got, expected in zip(outputs, self._expected, strict=True)
+            if expected is not None
+        )
+
+    def _matches_quantized(self, outputs: GroupedOutputs) -> bool:
+        global_scale, exact = self._operands.extra, self._expected.out
+        assert global_scale is not None
+        assert outputs.second is not None
+        got = dequantize(outputs.out, outputs.second)[: len(exact)].unflatten(1, (-1, BLOCK))
+        expected = dequantize(*quantize(exact, global_scale)).view_as(got)
+        # E2M1's widest gap is a third of its largest value. E4M3's smallest scale is 2**-9.
+        gap = expected.abs().amax(2, keepdim=True) / 3 + E2M1_MAX * 2**-9
+        allowed = 2 * BLOCK + _SHARE_ROUNDED_OTHERWISE * got.numel()
+        is_near = ((got - expected).abs() <= 1.2 * gap).all()
+        return bool(is_near & ((got != expected).sum() <= allowed))
+
+
+def _is_close(got: Tensor, expected: Tensor) -> bool:
+    size = expected.abs()
+    tolerance = torch.finfo(got.dtype).eps * size + _SUMMING_ERROR * size.amax()
+    return bool(((got - expected).abs() <= tolerance).all())
