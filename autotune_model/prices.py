@@ -12,32 +12,28 @@ Effort = Literal["predict", "default", "thorough", "exhaustive"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 TIMING_PRICE = 0.0007
-COMPILE_PRICE = 0.002
-# Once a warm-up has made its allowance of compiles, the next costs this much more.
-SCARCE_COMPILE_PRICE = 0.01
-MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
-THOROUGH = 4.0  # Its allowances are this many times larger, and its prices smaller.
 # Timings over the allowance raise their price, and timings saved lower it, within bounds.
 TIMINGS_PER_E_FOLD = 5.0
-MAX_FALL, MAX_RISE = 3.0, 2.0  # In e-folds.
-# Errors this many times the usual variance mean that the model is wrong, and add allowance.
+MAX_E_FOLDS = 3.0
+SCARCE_COMPILE_PRICE = 0.01  # Added once a warm-up has made its allowance of compiles.
+MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
+MODEL_PROBLEMS = 64
+THOROUGH = 4.0  # Its allowances are this many times larger, and its prices smaller.
+# Errors of this many times the expected variance mean that the model is wrong: spend more.
 ALARMING_SCALE = 3.0
 
 
 class _Allowance(NamedTuple):
-    doubt: float
     timings: float  # For each problem.
-    compiles: float  # For a model of MODEL_PROBLEMS problems.
+    compiles: float  # For MODEL_PROBLEMS problems.
+    compile_price: float  # Of the first. It is lower where a compile also teaches more.
 
 
-_ALLOWANCES = np.array(
-    [
-        _Allowance(DOUBT["table"], 2.7, 17),
-        _Allowance(DOUBT["other GPU"], 3.6, 20),
-        _Allowance(DOUBT["roofline"], 7.3, 32),
-    ]
-)
-MODEL_PROBLEMS = 64
+_ALLOWANCES = {
+    DOUBT["table"]: _Allowance(2.7, 24, 0.012),
+    DOUBT["other GPU"]: _Allowance(3.6, 26, 0.007),
+    DOUBT["roofline"]: _Allowance(7.2, 33, 0.005),
+}
 
 
 class Prices:
@@ -48,30 +44,33 @@ class Prices:
         self.compiles = 0
         self._generosity = THOROUGH if effort == "thorough" else 1.0
         self._overspent_timings = 0.0
+        self._allowance = _ALLOWANCES[DOUBT["roofline"]]
 
     @property
     def of_timing(self) -> float:
-        drift = min(max(self._overspent_timings / TIMINGS_PER_E_FOLD, -MAX_FALL), MAX_RISE)
+        drift = min(max(self._overspent_timings / TIMINGS_PER_E_FOLD, -MAX_E_FOLDS), MAX_E_FOLDS)
         return TIMING_PRICE * math.exp(drift) / self._generosity
 
-    def of_compile(self, belief: Belief) -> float:
+    @property
+    def of_compile(self) -> float:
         # A long warm-up has more problems for each new kernel to serve.
         models = max(1.0, self.problems / MODEL_PROBLEMS)
-        used = self.compiles / (self._allowance(belief).compiles * math.sqrt(models))
-        price = min(COMPILE_PRICE + SCARCE_COMPILE_PRICE * used**4, MAX_COMPILE_PRICE)
-        return price / self._generosity
+        used = self.compiles / (self._allowance.compiles * math.sqrt(models))
+        price = self._allowance.compile_price + SCARCE_COMPILE_PRICE * used**4
+        return min(price, MAX_COMPILE_PRICE / self._generosity)
 
-    def close_problem(self, belief: Belief, timings: int) -> None:
-        self.problems += 1
-        allowed = min(self._allowance(belief).timings, len(belief.mean) / 2)
-        self._overspent_timings += timings - allowed
-
-    def _allowance(self, belief: Belief) -> _Allowance:
-        doubt = float(belief.expectations.doubt.mean())
-        doubts, timings, compiles = _ALLOWANCES.T
-        factor = self._generosity * math.sqrt(max(1.0, belief.calibration.scale / ALARMING_SCALE))
-        return _Allowance(
-            doubt,
-            factor * float(np.interp(doubt, doubts, timings)),
-            factor * float(np.interp(doubt, doubts, compiles)),
+    def open_problem(self, belief: Belief) -> None:
+        """The less is known of the likely winners, the more the problem is allowed."""
+        contenders = np.exp(10 * (belief.mean.min() - belief.mean))
+        doubt = np.average(belief.expectations.doubt, weights=contenders)
+        timings, compiles, compile_price = (
+            float(np.interp(doubt, list(_ALLOWANCES), column))
+            for column in zip(*_ALLOWANCES.values(), strict=True)
         )
+        factor = self._generosity * max(1.0, belief.calibration.scale / ALARMING_SCALE) ** 0.5
+        timings = min(timings, len(belief.mean) / 2)
+        self._allowance = _Allowance(timings * factor, compiles * factor, compile_price / factor)
+
+    def close_problem(self, timings: int) -> None:
+        self.problems += 1
+        self._overspent_timings += timings - self._allowance.timings

@@ -21,8 +21,8 @@ from autotune_model.trial import NOISY_SD, Bench, Trial
 
 __all__ = ["EFFORTS", "Bench", "Effort", "Failure", "Outcome", "Search"]
 
-MARGIN = 0.004  # A smaller win is not worth looking for, which keeps timings for the large ones.
-FIRST_PICK_AVERSION = 2.5  # To compiling for a first timing, when a compiled tactic is close.
+MARGIN = 0.005  # A smaller win is not worth looking for, which keeps timings for the large ones.
+FIRST_PICK_AVERSION = 1.5  # To compiling for a first timing, when a compiled tactic is close.
 COMPILE_AHEAD = 3
 NEAR_TIE = 0.06
 MAX_TIMINGS_OF_ONE_TACTIC = 3
@@ -103,6 +103,7 @@ class Search:
             self._deadline_s = time.monotonic() + self._budget_s
         prices = self._prices[problem.op, problem.dtype]
         trial = Trial(self.predictor.belief(problem, candidates), candidates, bench, prices)
+        prices.open_problem(trial.belief)
         while trial.is_working.any():
             if self.may_time(trial) and (step := self._next_timing(trial)):
                 prices.compiles += int(trial.needs_compile[step[0]])
@@ -110,7 +111,7 @@ class Search:
             elif trial.passes_check(winner := self._leader(trial)):
                 is_blind = trial.belief.expectations.is_blind
                 chosen_timings = sum(not is_blind[timing.number] for timing in trial.timings)
-                prices.close_problem(trial.belief, chosen_timings)
+                prices.close_problem(chosen_timings)
                 self.predictor.learn(problem, trial.belief, trial.is_working)
                 return trial, winner
         reasons = "; ".join(list(dict.fromkeys(trial.failures.values()))[:3])
@@ -136,7 +137,7 @@ class Search:
         if self._is_late():
             aversion = 1e3  # Any tactic that is ready comes first.
         elif self._max_timings:
-            aversion = FIRST_PICK_AVERSION * trial.prices.of_compile(trial.belief)
+            aversion = FIRST_PICK_AVERSION * trial.prices.of_compile
         else:
             aversion = 0.0
         cost = trial.belief.cautious_mean + aversion * trial.needs_compile
@@ -161,7 +162,7 @@ class Search:
     def _worth_timing(self, trial: Trial, gains: Floats) -> Ints:
         """The untimed tactics that should repay their timing and compile, the best first."""
         untimed = trial.untimed
-        compile_price = trial.prices.of_compile(trial.belief) * trial.needs_compile[untimed]
+        compile_price = trial.prices.of_compile * trial.needs_compile[untimed]
         profit = gains[untimed] - trial.prices.of_timing - compile_price
         is_wanted = (profit > 0) | trial.belief.expectations.is_blind[untimed]
         order = np.argsort(-profit, kind="stable")

@@ -9,32 +9,34 @@ from autotune_model.cost_models.prior import Expectations
 
 # How far each cost's log factor may be off: for a whole family, and for one kernel within it.
 _FACTOR_SD = {
-    "launch": (0.3, 0.05),
-    "split-K launch": (0.7, 0.05),
-    "split-K traffic": (0.7, 0.2),
-    "predecode": (0.4, 0.05),
-    "ramp": (0.7, 0.7),
-    "epilogue": (0.7, 0.1),
-    "memory": (0.25, 0.03),
-    "L2": (0.6, 0.25),
-    "pipeline latency": (0.8, 0.3),
-    "math": (0.4, 0.1),
-    "SM loads": (0.6, 0.15),
-    "decode": (0.8, 0.15),
-    "ragged tiles": (1.0, 0.6),
+    "launch": (0.45, 0.04),
+    "split-K launch": (1.0, 0.04),
+    "split-K traffic": (1.0, 0.15),
+    "predecode": (0.6, 0.04),
+    "ramp": (1.0, 0.55),
+    "epilogue": (1.0, 0.08),
+    "memory": (0.35, 0.025),
+    "L2": (0.9, 0.2),
+    "pipeline latency": (1.2, 0.25),
+    "loop overhead": (1.5, 0.25),
+    "math": (0.6, 0.08),
+    "SM loads": (0.9, 0.12),
+    "decode": (1.2, 0.12),
+    "ragged tiles": (1.5, 0.5),
 }
 # A last factor scales all of an SM's costs at once: how well the kernel is written.
-FAMILY_SD, KERNEL_SD = np.array([*map(_FACTOR_SD.get, roofline.COSTS), (0.5, 0.1)]).T
+FAMILY_SD, KERNEL_SD = np.array([*map(_FACTOR_SD.get, roofline.COSTS), (0.75, 0.04)]).T
 SHARED_BY_FAMILIES = 0.3  # The share of the family factors' variance that is the GPU's own.
 CORRECTION_SD = 0.5  # Of the weight that a table's correction deserves.
 POSITION_SD = 0.03
+PARTIAL_WAVE_SD = 0.4  # Of how much of a full wave's time the last, partial wave takes.
 LOCAL_SD = 0.04  # What no factor explains, when memory decides...
-SM_LOCAL_SD = 0.06  # ...and what is added when the SMs do.
-PROBLEM_SD = 0.025  # Common to all tactics of a problem, and again half of it to each family.
+SM_LOCAL_SD = 0.05  # ...and what is added when the SMs do.
+PROBLEM_SD = 0.018  # Common to all tactics of a problem, and again half of it to each family.
 OWN_SD = 0.004  # Of one tactic at one problem...
-OWN_SHARE = 0.3  # ...with this share of its other local errors.
+OWN_SHARE = 0.2  # ...with this share of its other local errors.
 # On the lengths of the features: kernels stay alike for longer, and problems for less.
-GEOMETRY_ZOOM, PROBLEM_ZOOM = 0.7, 4.0
+GEOMETRY_ZOOM, PROBLEM_ZOOM = 0.8, 4.0
 
 
 class Covariance:
@@ -45,7 +47,13 @@ class Covariance:
         sm_share = shares[:, roofline.IN_SM].sum(axis=1)
         doubt = rows.doubt[:, None]
         slopes = np.column_stack([shares, sm_share]) * doubt
-        hints = np.column_stack([rows.correction * CORRECTION_SD, rows.position * POSITION_SD])
+        hints = np.column_stack(
+            [
+                rows.correction * CORRECTION_SD,
+                rows.position * POSITION_SD,
+                sm_share * rows.wave_waste * PARTIAL_WAVE_SD,
+            ]
+        )
         self._of_family = np.hstack([slopes * FAMILY_SD, hints * doubt])
         self._of_kernel = slopes * KERNEL_SD
         self._local_sd = (LOCAL_SD + SM_LOCAL_SD * sm_share) * rows.doubt

@@ -52,6 +52,7 @@ class Points(NamedTuple):
     costs_us: Floats  # [row, roofline.COSTS]
     place: Floats  # [row, coordinate]: the problem, the schedule, then the geometry.
     position: Floats  # log2(1 + the rank in a library's own order), or 0.
+    wave_waste: Floats  # The log of what rounding up to whole waves adds, beyond the first.
 
 
 def points_of(device: Device, size_rows: Floats, geometry_rows: Floats) -> Points:
@@ -71,7 +72,8 @@ def points_of(device: Device, size_rows: Floats, geometry_rows: Floats) -> Point
     place[:, PROBLEM] = _problem_coordinates(sizes)
     place[:, PROBLEM.stop :] = np.array(coordinates).T
     costs_us = roofline.costs_us(device, sizes, g, s)
-    return Points(costs_us, place / _LENGTHS, np.log2(1 + g.list_position))
+    wave_waste = np.log(s.ctas_per_sm / s.waves) * (s.waves > 1)
+    return Points(costs_us, place / _LENGTHS, np.log2(1 + g.list_position), wave_waste)
 
 
 def _problem_coordinates(sizes: roofline.Sizes) -> Floats:

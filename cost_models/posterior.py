@@ -22,7 +22,7 @@ REMEMBERED_TIMINGS = 3000
 KEPT_FROM_A_PROBLEM = 24
 CONSULTED_TIMINGS = 160
 
-LOSER_SD = 0.12  # For each unit of gap: how badly a loser loses says little about winners.
+LOSER_SD = 0.6  # For each unit of gap: how badly a loser loses says little about winners.
 MAX_LOG_FACTOR = 2.5
 # Which tactic wins depends on M most, so it counts more in choosing the timings to consult.
 _RELEVANCE = np.array([3 if name == "m" else 1 for name in PROBLEM_LENGTHS])

@@ -46,6 +46,7 @@ class Expectations(NamedTuple):
     costs_us: Floats  # With the factors that the tables gave.
     place: Floats
     position: Floats
+    wave_waste: Floats
     family: Ints
     identity: Ints  # Equal for the same kernel, as far as that can be known.
     correction: Floats

@@ -20,13 +20,14 @@ from autotune_model.tactics.problem import Problem
 # Costs that follow each other, then costs that overlap: of the whole GPU, and of its busiest SM.
 SERIAL_COSTS = ("launch", "split-K launch", "split-K traffic", "predecode", "ramp", "epilogue")
 GPU_COSTS = ("memory", "L2")
-SM_COSTS = ("pipeline latency", "math", "SM loads", "decode", "ragged tiles")
+SM_COSTS = ("pipeline latency", "loop overhead", "math", "SM loads", "decode", "ragged tiles")
 COSTS = (*SERIAL_COSTS, *GPU_COSTS, *SM_COSTS)
 IN_SM = slice(-len(SM_COSTS), None)
 
 RAMP_US = 0.5  # Filling a CTA's pipeline: one trip to memory.
 DEPENDENT_LAUNCH_US = 1.5
 LATENCY_US_PER_K = 0.1 / 64  # A CTA's main loop cannot go faster, however small its tile.
+STEP_US = 0.05  # The barriers of one trip through the main loop.
 MATH_EFFICIENCY = 0.75
 TYPICAL_CARD = CardConstants(launch_us=3.0, memory_efficiency=0.9, fp4_math_efficiency=0.75)
 # An SM moves at most 64 bytes a clock at 1.7 GHz, and L2 feeds all SMs about half of that.
@@ -174,6 +175,7 @@ def costs_us(device: Device, s: Sizes, g: Kernels, schedule: Schedule) -> Floats
         moved / memory_per_us,
         s.batch * schedule.tiles_m * schedule.tiles_n * s.k * fetched * feed / l2_per_us,
         schedule.rounds * depth * latency_us_per_k,
+        schedule.rounds * schedule.steps * STEP_US,
         sm_depth * 2 * g.tile_m * g.tile_n / _flop_per_sm_us(device, card, g, has_fp4_math),
         # A pair of CTAs holds one operand's tile between them.
         sm_depth * g.loaded_bytes_per_k * (1 - 0.25 * g.two_cta) * feed / SM_BYTES_PER_US,
