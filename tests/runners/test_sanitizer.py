@@ -1,0 +1,54 @@
+"""Our own dense kernels under compute-sanitizer. Run as a script, this file launches them."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from autotune_model.runners import nvfp4
+from autotune_model.runners.decode import bind_decode
+from autotune_model.runners.live_device import live_device
+from autotune_model.runners.quantize import quantize_on_gpu
+from autotune_model.runners.unified import UnifiedRunner
+from autotune_model.tactics.problem import Problem
+
+PROBLEMS = [Problem(m, n, k) for m in (3, 31, 129) for n, k in ((201, 464), (136, 1312))]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5"]
+    ours_only = "--kernel-name=kernel_substring=kernel_cutlass"
+    # With the allocator's cache, an access past a tensor's end would land in valid memory.
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(
+        [*command, ours_only, sys.executable, __file__],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "launched every kernel" in result.stdout
+
+
+def launch_every_kernel():
+    runner, device = UnifiedRunner(allowed_backends="cutedsl,cuda_core"), live_device(0)
+    for problem in PROBLEMS:
+        operands = [tensor.cuda() for tensor in nvfp4.random_operands(problem, "cpu")[:5]]
+        for candidate in runner.candidates(problem, device):
+            if candidate.geometry.split_k in (1, 3):
+                runner(operands, tactic=candidate.tactic)
+        x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16, device="cuda")
+        bind_decode(device, "bfloat16", problem.k)(operands[0], operands[2], 0, problem.m, x)
+        quantize_on_gpu(x, operands[4])
+    torch.cuda.synchronize()
+    print("launched every kernel")
+
+
+if __name__ == "__main__":
+    launch_every_kernel()
