@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from autotune_model.commands import demo, gpu_job
-from autotune_model.cost_models.tables import read_table, table_of, write_table
+from autotune_model.cost_models.tables import read_table, write_table
 from autotune_model.tuning.store import Store
 from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
 from tests.command_line import error_of, json_of, run, text_of
@@ -145,14 +145,14 @@ def test_warmup_with_no_gpu_says_so_in_one_line(model):
     assert "this needs a CUDA GPU" in error_of("warmup", *model)
 
 
-def test_the_demos_replay_is_labelled_blind_to_its_shapes_and_unsaved(monkeypatch, cache_dir):
-    table = small_sweep(shape_count=1, max_tokens=4096)
-    sizes = [(layer.problem.n, layer.problem.k) for layer in demo.LLAMA_8B]
-    rows = [replace(row, problem=replace(row.problem, n=n, k=k)) for n, k in sizes for row in table]
-    monkeypatch.setattr(demo, "shipped_tables", lambda: [table_of(rows)])
-    assert [len(each) for each in demo.tables_without_llama()] == [0]
-    text = text_of("demo", "--replay")
-    assert text.startswith("REPLAY")
-    assert "for a full sweep" in text
-    assert "Regret" in text
+def test_the_demos_replay_is_labelled_blind_to_its_shapes_and_unsaved(cache_dir):
+    sizes = {(layer.problem.n, layer.problem.k) for layer in demo.LLAMA_8B}
+    seen = {(p.n, p.k) for table in demo.tables_without_llama() for _, _, p in table.contests}
+    assert seen
+    assert not seen & sizes
+    assert text_of("demo", "--replay").startswith("REPLAY")
+    summary = json_of("demo", "--replay")["summary"]
+    assert summary["problems"] >= 52
+    assert 10 * summary["timings"] <= summary["full_sweep_timings"]
+    assert summary["regret_percent"]["mean"] <= 2
     assert not cache_dir.exists()
