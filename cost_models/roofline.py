@@ -27,7 +27,7 @@ IN_SM = slice(-len(SM_COSTS), None)
 RAMP_US = 0.5  # Filling a CTA's pipeline: one trip to memory.
 DEPENDENT_LAUNCH_US = 1.5
 LATENCY_US_PER_K = 0.1 / 64  # A CTA's main loop cannot go faster, however small its tile.
-STEP_US = 0.05  # The barriers of one trip through the main loop.
+SERIAL_K = 256  # A deeper tile is shared out among warps.
 MATH_EFFICIENCY = 0.75
 TYPICAL_CARD = CardConstants(launch_us=3.0, memory_efficiency=0.9, fp4_math_efficiency=0.75)
 # An SM moves at most 64 bytes a clock at 1.7 GHz, and L2 feeds all SMs about half of that.
@@ -36,8 +36,10 @@ L2_BYTES_PER_SM_US = 50e3
 DECODED_PER_SM_US = 100e3  # 128 lanes, about two instructions an element.
 CUDA_CORE_FLOP_PER_SM_US = 400e3
 REGISTERS_PER_SM = 65536
-REGISTERS_PER_THREAD = 80  # Besides the accumulators.
-LARGE_CLUSTER_SM_SHARE = 0.91  # A cluster stays within a GPC, which strands some SMs.
+REGISTERS_PER_THREAD = 56  # Besides the accumulators.
+# A cluster stays within one GPC. These figures give the counts of clusters that fit on an H100.
+GPC_SIZES = {16: 0.7, 18: 0.3}  # SMs, and the share of GPCs that have so many.
+SMS_PER_GPC = 17.6  # With those that no large cluster can use.
 OVERLAP = 4.0  # The exponent of the smooth maximum of costs that overlap.
 SM_OVERLAP = 2.0  # Work inside one SM shares issue slots and shared memory, so overlaps less.
 
@@ -101,8 +103,10 @@ class Kernels:
         self.tile_k = known_or("tile_k", 128)
         self.cluster_m = known_or("cluster_m", 1)
         self.cluster_n = known_or("cluster_n", 1)
+        self.cluster_k = known_or("cluster_k", 1)
         self.split_k = known_or("split_k", 1)
-        self.stages = known_or("stages", 64)  # As many as fit.
+        self.stages = known_or("stages", 8)
+        self.fills_shared_memory = ~(given["stages"] > 0)
         self.warps = known_or("warps", 8)
         self.swizzle = known_or("swizzle", 1)
         self.list_position = known_or("list_position", 0)
@@ -132,14 +136,12 @@ class Schedule:
         self.column_fill = s.n / (padded_n * g.tile_n)
         self.steps = np.ceil(s.k / (g.tile_k * g.split_k))  # Of one CTA's main loop.
 
-        cluster = g.cluster_m * g.cluster_n
-        sms = device.sm_count * np.where(cluster > 2, LARGE_CLUSTER_SM_SHARE, 1)
+        resident = _resident_ctas(device, g)
         ctas = s.batch * padded_m * padded_n * g.split_k
-        self.waves = ctas / (np.maximum(sms // cluster, 1) * cluster)
+        self.waves = ctas / _usable_sms(device, g.cluster_m * g.cluster_n * g.cluster_k)
         # Routing blurs the count of waves, and a library that hides its tiles fills the GPU.
         blurred = np.where(g.has_tile, np.maximum(self.waves + 0.5, 1), self.waves + 0.1)
         self.ctas_per_sm = np.where(g.has_tile & ~is_grouped, np.ceil(self.waves), blurred)
-        resident = _resident_ctas(device, g)
         self.rounds = np.where(resident > 1, np.ceil(self.ctas_per_sm / resident), self.ctas_per_sm)
         self.occupancy = self.ctas_per_sm / (self.rounds * resident)
 
@@ -159,23 +161,29 @@ def costs_us(device: Device, s: Sizes, g: Kernels, schedule: Schedule) -> Floats
     fetched = np.minimum(g.tile_m, s.m / schedule.active_experts) * g.act_bytes / g.cluster_n
     fetched += g.tile_n * g.weight_bytes / np.minimum(g.cluster_m, schedule.tiles_m)
     decoded = ~has_fp4_math * ((g.act_bytes < 1) * g.tile_m + (g.weight_bytes < 1) * g.tile_n)
-    depth = schedule.steps * g.tile_k
+    depth = np.minimum(schedule.steps * g.tile_k, s.k / g.split_k + np.minimum(g.tile_k, SERIAL_K))
     sm_depth = schedule.ctas_per_sm * depth
     latency_us_per_k = LATENCY_US_PER_K * np.where(has_fp4_math, card.fp4_latency_factor, 1)
     feed = np.where(has_fp4_math, card.fp4_feed_factor, 1)
 
+    in_cluster = g.cluster_k > 1
+    sm_outputs = schedule.ctas_per_sm * g.tile_m * g.tile_n
+    summed_us_per_byte = np.where(
+        in_cluster, sm_outputs / SM_BYTES_PER_US, g.split_k * outputs / l2_per_us
+    )
+
     costs = (
         np.full(len(depth), card.launch_us - RAMP_US),
-        (g.split_k > 1) * DEPENDENT_LAUNCH_US,
-        (g.split_k > 1) * g.split_k * outputs * 8 / l2_per_us,  # fp32 parts, written and read.
+        (g.split_k > 1) * np.where(in_cluster, schedule.rounds * RAMP_US, DEPENDENT_LAUNCH_US),
+        (g.split_k > 1) * 8 * summed_us_per_byte,  # fp32 parts, written and read.
         predecoded * (2 + _NVFP4_BYTES) / memory_per_us
         + DEPENDENT_LAUNCH_US * (1.0 * g.predecode_act + g.predecode_weight),
         schedule.rounds * RAMP_US,
-        schedule.ctas_per_sm * g.tile_m * g.tile_n * s.output_bytes / L2_BYTES_PER_SM_US,
+        sm_outputs * s.output_bytes / L2_BYTES_PER_SM_US,
         moved / memory_per_us,
         s.batch * schedule.tiles_m * schedule.tiles_n * s.k * fetched * feed / l2_per_us,
-        schedule.rounds * depth * latency_us_per_k,
-        schedule.rounds * schedule.steps * STEP_US,
+        schedule.rounds * schedule.steps * np.minimum(g.tile_k, SERIAL_K) * latency_us_per_k,
+        schedule.rounds * schedule.steps * RAMP_US / g.stages,  # Stages hide the trip to memory.
         sm_depth * 2 * g.tile_m * g.tile_n / _flop_per_sm_us(device, card, g, has_fp4_math),
         # A pair of CTAs holds one operand's tile between them.
         sm_depth * g.loaded_bytes_per_k * (1 - 0.25 * g.two_cta) * feed / SM_BYTES_PER_US,
@@ -220,10 +228,21 @@ def _row_tiles(sizes: Sizes, tile_m: Floats) -> tuple[Floats, Floats]:
 
 
 def _resident_ctas(device: Device, g: Kernels) -> Floats:
-    by_shared_memory = device.shared_bytes_per_sm // (g.stages * g.tile_k * g.loaded_bytes_per_k)
+    # Without FP4 tensor cores, packed activations are decoded into shared memory too.
+    decoded_bytes = 2 * g.tile_m * (g.act_bytes < 1) * (device.fp4_flops is None)
+    stage_bytes = g.tile_k * (g.loaded_bytes_per_k + decoded_bytes)
+    by_shared_memory = device.shared_bytes_per_sm // (g.stages * stage_bytes)
     by_registers = REGISTERS_PER_SM // (g.tile_m * g.tile_n + g.warps * 32 * REGISTERS_PER_THREAD)
-    resident = np.where(g.cuda_cores, by_registers, np.minimum(by_shared_memory, by_registers))
-    return np.where(g.persistent, 1, np.maximum(resident, 1))
+    is_staged = (g.stages > 1) & ~g.cuda_cores
+    resident = np.where(is_staged, np.minimum(by_shared_memory, by_registers), by_registers)
+    return np.where(g.fills_shared_memory & ~g.cuda_cores, 1, np.maximum(resident, 1))
+
+
+def _usable_sms(device: Device, cluster: Floats) -> Floats:
+    """Large clusters leave part of each GPC idle."""
+    per_gpc = sum(share * (size // cluster) for size, share in GPC_SIZES.items())
+    clusters = np.maximum(np.floor(per_gpc * device.sm_count / SMS_PER_GPC + 1e-9), 1)
+    return np.where(cluster > 2, clusters * cluster, device.sm_count)
 
 
 def _flop_per_sm_us(device: Device, card: CardConstants, g: Kernels, is_fp4: Bools) -> Floats:

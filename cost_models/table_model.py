@@ -30,7 +30,7 @@ LOSER_SD = 0.1  # For each unit of gap: how badly a loser loses matters little.
 OUTLIER = 0.1
 CONTENDER_GAP = 0.4  # Further behind than this, a kernel's own fit is not worth making.
 
-_SCHEDULING_FIELDS = ("split_k", "swizzle", "raster_m", "list_position")
+_SCHEDULING_FIELDS = ("split_k", "cluster_k", "persistent", "swizzle", "raster_m", "list_position")
 _kernel_fields = attrgetter(*(f.name for f in fields(Geometry) if f.name not in _SCHEDULING_FIELDS))
 
 

@@ -71,6 +71,7 @@ def _fused_tactics() -> Iterator[tuple[FusedTactic, Candidate]]:
                 tile_k=layout.tile_k,
                 cluster_m=1,
                 cluster_n=1,
+                cluster_k=split_k,
                 split_k=split_k,
                 stages=layout.stages,
                 warps=layout.threads // 32,

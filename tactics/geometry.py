@@ -12,6 +12,7 @@ class Geometry:
     tile_k: int | None = None
     cluster_m: int | None = None
     cluster_n: int | None = None
+    cluster_k: int | None = None  # Split-K parts that share a cluster, and sum in shared memory.
     split_k: int | None = None
     stages: int | None = None
     warps: int | None = None

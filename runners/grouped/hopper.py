@@ -216,6 +216,7 @@ def _candidate(tactic: _Tactic, form: GroupedForm, split_k: int, ragged: bool) -
         tile_k=layout.tile_k,
         cluster_m=1,
         cluster_n=1,
+        cluster_k=split_k,
         split_k=split_k,
         stages=layout.stages,
         warps=layout.threads // 32,
