@@ -1,17 +1,37 @@
-"""Array types of the cost models, and records whose fields are columns of equal length."""
+"""The cost models' array types, records whose fields are columns, and their BLAS setting."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
 Columns = TypeVar("Columns", bound=tuple[Any, ...])
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Key = TypeVar("Key", bound=Hashable)
+
+
+def on_one_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Our matrices are small: spread over BLAS threads, a decision took five times as long."""
+
+    @wraps(function)
+    def limited(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with _blas().limit(limits=1):
+            return function(*args, **kwargs)
+
+    return limited
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def rows_at(columns: Columns, rows: Ints | slice) -> Columns:

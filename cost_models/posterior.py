@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune_model.cost_models import roofline
-from autotune_model.cost_models.arrays import Bools, Floats, Ints, rows_at, stacked
+from autotune_model.cost_models.arrays import Bools, Floats, Ints, on_one_thread, rows_at, stacked
 from autotune_model.cost_models.belief import Belief
 from autotune_model.cost_models.calibration import Calibration
 from autotune_model.cost_models.covariance import Covariance
@@ -44,6 +44,7 @@ class Posterior:
         self._timed = self.prior.expect(roofline.size_rows([]), self.prior.numbers([]))
         self._results = _Results(np.zeros(0), np.zeros(0))
 
+    @on_one_thread
     def belief(self, problem: Problem, candidates: Sequence[Candidate]) -> Belief:
         numbers = self.prior.numbers(candidates)
         self._meet_new_families()

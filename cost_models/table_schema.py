@@ -1,12 +1,20 @@
-"""The columns of a perf table, and the checks that a file must pass."""
+"""The columns of a perf table, and the checks that a file must pass.
 
+pyarrow's own conversions from and to Python and numpy import pandas wherever it is installed,
+which would double the time and memory of loading. So values travel as buffers and as JSON.
+"""
+
+import json
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import json as arrow_json
 
+from autotune_model.cost_models.arrays import Ints
 from autotune_model.tactics.candidate import TimingMode
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.geometry import Geometry
@@ -49,7 +57,25 @@ _MAY_BE_ZERO = FLAG_COLUMNS | {"list_position", "swizzle", "stages", "compile_s"
 
 
 def rows_of(measurements: Sequence[Measurement]) -> pa.Table:
-    return pa.Table.from_pylist([_row(measurement) for measurement in measurements], SCHEMA)
+    if not measurements:
+        return pa.Table.from_batches([], SCHEMA)
+    lines = "\n".join(json.dumps(_row(measurement)) for measurement in measurements)
+    options = arrow_json.ParseOptions(explicit_schema=SCHEMA)
+    return arrow_json.read_json(pa.BufferReader(lines.encode()), parse_options=options)
+
+
+def numpy_of(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """Of a column of numbers with no nulls."""
+    if not len(column):
+        return np.zeros(0)
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    kind = "f" if pa.types.is_floating(array.type) else "i"
+    values = np.frombuffer(array.buffers()[1], f"{kind}{array.type.byte_width}")
+    return values[array.offset : array.offset + len(array)]
+
+
+def arrow_of(values: Ints) -> pa.Array:
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
 
 
 def _row(measurement: Measurement) -> dict[str, object]:
@@ -68,8 +94,8 @@ def _row(measurement: Measurement) -> dict[str, object]:
         "version": candidate.version,
         **{name: None if value is None else int(value) for name, value in geometry.items()},
         "timing_mode": measurement.timing_mode,
-        "latency_us": measurement.latency_us,
-        "samples_us": list(measurement.samples_us),
+        "latency_us": float(measurement.latency_us),
+        "samples_us": [float(sample) for sample in measurement.samples_us],
         "compile_key": candidate.compile_key,
         "compile_s": measurement.compile_s,
     }
@@ -102,24 +128,19 @@ def _converted(column: pa.ChunkedArray, field: pa.Field, source: str) -> pa.Chun
 
 
 def _check_values(column: pa.ChunkedArray, name: str, source: str) -> None:
-    def refuse(is_bad: Any, expected: str) -> None:
-        if is_bad.any():
-            row = int(is_bad.argmax())
-            found = column[row].as_py()
-            raise InputError(f"{source}: row {row + 1}: {name} must be {expected}, not {found!r}")
+    def refuse(found: object, expected: str) -> NoReturn:
+        row = next(i for i, each in enumerate(column.to_pylist()) if repr(each) == repr(found))
+        raise InputError(f"{source}: row {row + 1}: {name} must be {expected}, not {found!r}")
 
     if name in REQUIRED_COLUMNS and column.null_count:
-        refuse(column.is_null().to_numpy(), "given")
+        refuse(None, "given")
     if name == "timing_mode":
-        modes = get_args(TimingMode)
-        for found in set(column.unique().to_pylist()) - {None, *modes}:
-            raise InputError(f"{source}: timing_mode must be {' or '.join(modes)}, not {found!r}")
+        for found in set(column.unique().to_pylist()) - {None, *get_args(TimingMode)}:
+            refuse(found, " or ".join(get_args(TimingMode)))
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        values = column.to_numpy()  # A null becomes NaN, which passes both comparisons.
-        if name in _MAY_BE_ZERO:
-            refuse(values < 0, "zero or more")
-        else:
-            refuse(values <= 0, "positive")
-        refuse(values > MAX_DIMENSION, f"at most {MAX_DIMENSION}")
-        if name == "latency_us":
-            refuse(np.isnan(values), "a number")
+        values = numpy_of(column.drop_null())
+        may_be_zero = name in _MAY_BE_ZERO
+        is_sound = (values >= 0 if may_be_zero else values > 0) & (values <= MAX_DIMENSION)
+        if not is_sound.all():
+            least = "from 0" if may_be_zero else "above 0 and"
+            refuse(values[is_sound.argmin()].item(), f"{least} up to {MAX_DIMENSION:,}")

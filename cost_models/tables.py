@@ -54,11 +54,12 @@ class Table:
 
     @cached_property
     def latency_us(self) -> Floats:
-        return np.asarray(self.rows["latency_us"].to_numpy())
+        return schema.numpy_of(self.rows["latency_us"])
 
     def select(self, keep: Sequence[bool]) -> "Table":
         """The rows of the contests for which ``keep`` is true."""
-        return _indexed(self.rows.filter(np.asarray(keep, dtype=bool)[self.contest_of_row]))
+        kept = np.flatnonzero(np.asarray(keep, dtype=bool)[self.contest_of_row])
+        return _indexed(self.rows.take(schema.arrow_of(kept)))
 
     def measurement(self, row: int) -> Measurement:
         contest = self.contests[self.contest_of_row[row]]
@@ -155,13 +156,13 @@ def _distinct(rows: pa.Table, names: Sequence[str]) -> tuple[Ints, list[dict[str
     for name in present:
         column_codes, count = _numbered(rows[name].combine_chunks())
         if combinations * count >= 2**63:
-            codes, combinations = _numbered(pa.array(codes))
+            codes, combinations = _numbered(schema.arrow_of(codes))
         codes, combinations = codes * count + column_codes, combinations * count
-    codes, _ = _numbered(pa.array(codes))
+    codes, _ = _numbered(schema.arrow_of(codes))
     first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
     return codes, [
         schema.DEFAULTS | {name: value for name, value in values.items() if value is not None}
-        for values in rows.select(present).take(first_rows).to_pylist()
+        for values in rows.select(present).take(schema.arrow_of(first_rows)).to_pylist()
     ]
 
 
@@ -169,7 +170,7 @@ def _numbered(column: pa.Array) -> tuple[Ints, int]:
     if pa.types.is_dictionary(column.type):
         column = column.indices
     encoded = column.dictionary_encode(null_encoding="encode")
-    return encoded.indices.to_numpy().astype(np.int64), len(encoded.dictionary)
+    return schema.numpy_of(encoded.indices).astype(np.int64), len(encoded.dictionary)
 
 
 def _contest(values: dict[str, Any]) -> Contest:

@@ -10,7 +10,7 @@ from uuid import uuid4
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from autotune_model.cost_models.table_schema import SCHEMA
+from autotune_model.cost_models.table_schema import SCHEMA, rows_of
 from autotune_model.cost_models.tables import (
     Table,
     read_rows,
@@ -57,7 +57,7 @@ class TimingStore:
         return sorted(self.folder.glob("*.parquet"))
 
     def _newest_rows(self, files: Sequence[Path]) -> pa.Table:
-        parts = [SCHEMA.empty_table()]
+        parts = [rows_of([])]
         for path in files:
             try:
                 rows = read_rows(path)
