@@ -49,7 +49,8 @@ class Row:
         value = _whole_number(text, self.delimiter)
         if value is None:
             raise InputError(
-                f"{self.place}: {column} is {text[:40]!r}; write a whole number in plain digits"
+                f"{self.place}: {column} is {text[:40]!r}; "
+                "write a whole number in at most 18 plain digits"
             )
         return value
 

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Report:
     shapes = load_shapes(args.model, args.tp, args.ep)
     records = [_record(shape, args.max_tokens) for shape in shapes]
-    columns = list(max(records, key=len))
+    columns = max((list(record) for record in records), key=len)
     rows = ([record.get(column) for column in columns] for record in records)
     return Report(records, format_table(columns, rows))
 
