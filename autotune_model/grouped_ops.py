@@ -43,10 +43,9 @@ def _on_gpu(
     act_fp4, weight, act_sf, weight_scale, _, offsets, prob, extra = operands
     tensors = [tensor for tensor in operands if tensor is not None]
     # The one thing that a plan's guard does not see.
-    starts = act_fp4.storage_offset() | weight.storage_offset()
-    starts |= act_sf.storage_offset() | weight_scale.storage_offset()
+    starts = act_fp4.data_ptr() | weight.data_ptr() | act_sf.data_ptr() | weight_scale.data_ptr()
     if extra is not None and variant == "backward":
-        starts |= extra.storage_offset() * extra.itemsize
+        starts |= extra.data_ptr()
     form = (activation, variant, prob is None, offsets is None)
     key = (act_fp4.shape, weight.shape, output_dtype, allowed_backends, form, current_gpu())
     for plan in PLANS.get(key, ()):

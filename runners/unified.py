@@ -26,6 +26,7 @@ _BUILT_IN = {
     "cutlass": "autotune_model.runners.cutlass:CutlassRunner",
     "cublaslt": "autotune_model.runners.cublaslt:CublasLtRunner",
     "cuda_core": "autotune_model.runners.cuda_core:CudaCoreRunner",
+    "cudnn": "autotune_model.runners.grouped.cudnn:CudnnRunner",
 }
 _runners: dict[str, Runner] = {}
 

@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.problem import Problem
 
 GROUPED_GEMM = "grouped_gemm"
 ACTIVATIONS = ("swiglu", "geglu")
@@ -24,6 +25,11 @@ class GroupedForm(NamedTuple):
         flags = ("prob" * self.has_prob, "no_offsets" * (not self.has_offsets))
         return tuple(sorted(filter(None, (self.activation, self.variant, *flags))))
 
+    def problem(self, m: int, n: int, k: int, output_dtype: str, experts: int) -> Problem:
+        if self.variant == "quantized":
+            output_dtype = "bfloat16"  # Only cuDNN has a use for it, before quantising.
+        return Problem(m, n, k, "nvfp4", output_dtype, GROUPED_GEMM, experts, self.words)
+
     def output_features(self, n: int) -> int:
         if self.variant == "backward":
             return 2 * n
@@ -42,6 +48,11 @@ def form_of(words: tuple[str, ...]) -> GroupedForm:
             f"with an activation; and any of {', '.join(_FLAGS)}"
         )
     return form
+
+
+def parse_form(text: str) -> GroupedForm:
+    """From words with commas between them, or "plain"."""
+    return form_of(() if text == "plain" else tuple(word.strip() for word in text.split(",")))
 
 
 def _among(words: Iterable[str], choices: tuple[str, ...]) -> str | None:

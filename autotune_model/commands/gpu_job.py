@@ -7,6 +7,7 @@ from functools import partial
 from autotune_model.commands.arguments import add_model_arguments, positive_int
 from autotune_model.shapes import load_shapes
 from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.grouped_form import parse_form
 from autotune_model.tuning.isolated_rig import IsolatedRig
 from autotune_model.tuning.rig import Rig
 from autotune_model.tuning.warmup import Layer, layers_of
@@ -37,6 +38,13 @@ def add_layer_arguments(parser: ArgumentParser) -> None:
         default="bfloat16",
         help="(default: bfloat16)",
     )
+    parser.add_argument(
+        "--expert-form",
+        action="append",
+        metavar="WORDS",
+        help="a form of the grouped GEMM, such as swiglu,quantized or prob; may be repeated "
+        "(default: plain)",
+    )
     add_backends_argument(parser)
 
 
@@ -44,7 +52,8 @@ def requested_layers(args: Namespace) -> list[Layer]:
     if args.max_tokens > MAX_TOKENS:
         raise InputError(f"--max-tokens is above the limit of {MAX_TOKENS:,}")
     shapes = load_shapes(args.model, args.tp, args.ep)
-    return layers_of(shapes, args.max_tokens, args.output_dtype)
+    forms = [parse_form(text) for text in args.expert_form or ["plain"]]
+    return layers_of(shapes, args.max_tokens, args.output_dtype, forms)
 
 
 def gpu_rig(local_rank: int, allowed_backends: str | None) -> closing[Rig]:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from autotune_model.shapes import LayerShape
 from autotune_model.tactics.buckets import token_buckets
 from autotune_model.tactics.errors import InputError, TacticFailedError
+from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 from autotune_model.tuning.ranks import Ranks
 from autotune_model.tuning.rig import Rig
@@ -44,15 +45,24 @@ class Warmup:
 
 
 def layers_of(
-    shapes: Sequence[LayerShape], max_tokens: int, output_dtype: str = "bfloat16"
+    shapes: Sequence[LayerShape],
+    max_tokens: int,
+    output_dtype: str = "bfloat16",
+    expert_forms: Sequence[GroupedForm] = (GroupedForm(),),
 ) -> list[Layer]:
     """One for each distinct GEMM."""
     layers: dict[Problem, Layer] = {}
     for shape in shapes:
-        problem = Problem(0, shape.n, shape.k, output_dtype=output_dtype)
+        problems = {shape.layer: Problem(0, shape.n, shape.k, output_dtype=output_dtype)}
         if shape.experts is not None:
-            problem = replace(problem, op="grouped_gemm", groups=shape.experts)
-        layers.setdefault(problem, Layer(shape.layer, problem, max_tokens * shape.rows_per_token))
+            problems = {
+                " + ".join((shape.layer, *form.words)): form.problem(
+                    0, shape.n, shape.k, output_dtype, shape.experts
+                )
+                for form in expert_forms
+            }
+        for name, problem in problems.items():
+            layers.setdefault(problem, Layer(name, problem, max_tokens * shape.rows_per_token))
     return list(layers.values())
 
 

@@ -7,10 +7,9 @@ import struct
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from autotune_model.runners.base import MAX_SCRATCH_BYTES, Runner, UnsupportedError
 from autotune_model.runners.direct_launch import is_ragged
@@ -71,35 +70,20 @@ class _Tactic(NamedTuple):
         return column_tiles * -(-problem.n // self.layout.tile_rows)
 
 
+# Each is the best for some expert layer on an H100, or the best that needs no scratch memory.
 _TACTICS = {
     tactic.name: tactic
     for tactic in (
         _Tactic(FusedLayout(2, 8, 256, 2, False), 1),
         _Tactic(FusedLayout(1, 8, 256, 3, False), 1),
-        _Tactic(FusedLayout(3, 8, 256, 1, False), 1),
         _Tactic(FusedLayout(2, 16, 256, 2, False), 1, takes_ragged=True),
-        _Tactic(FusedLayout(2, 16, 256, 2, False), 2),
-        _Tactic(FusedLayout(2, 8, 256, 2, True), 1),
-        _Tactic(FusedLayout(2, 16, 256, 2, True), 1),
         _Tactic(FusedLayout(2, 16, 256, 2, True), 2),
         _Tactic(FusedLayout(1, 16, 256, 3, True), 1),
-        _Tactic(FusedLayout(2, 32, 256, 2, True), 1),
-        _Tactic(FusedLayout(2, 32, 256, 2, True), 4),
-        _Tactic(FusedLayout(2, 32, 128, 2, True), 2),
-        _Tactic(FusedLayout(2, 48, 128, 2, True), 3),
-        _Tactic(FusedLayout(2, 32, 128, 2, False), 1),
         _Tactic(FusedLayout(3, 32, 256, 1, True), 4),
-        _Tactic(FusedLayout(3, 64, 256, 1, True), 4),
-        _Tactic(FusedLayout(3, 64, 128, 1, True), 4),
         _Tactic(FusedLayout(2, 64, 256, 1, True), 4),
+        _Tactic(FusedLayout(3, 64, 256, 1, True), 4),
         _Tactic(FusedLayout(2, 64, 128, 1, False), 1),
-        _Tactic(FusedLayout(1, 96, 128, 2, True), 3),
-        _Tactic(FusedLayout(3, 96, 128, 1, True), 6),
-        _Tactic(FusedLayout(2, 128, 128, 1, True), 4, takes_ragged=True),
-        _Tactic(FusedLayout(3, 128, 128, 1, True), 4),
-        _Tactic(FusedLayout(3, 128, 128, 1, True), 8),
-        _Tactic(FusedLayout(3, 128, 128, 1, True), 1),
-        _Tactic(FusedLayout(2, 192, 128, 1, True), 6),
+        _Tactic(FusedLayout(3, 128, 128, 1, True), 4, takes_ragged=True),
         _Tactic(FusedLayout(2, 224, 128, 1, True), 7),
     )
 }
@@ -145,8 +129,10 @@ def split_k_of(problem: Problem, sm_count: int) -> int:
     Every tactic then gives the same bits, and so a result with ``prob`` at one equals that without,
     whichever tactics the two forms were tuned to.
     """
-    tiles = _Tactic(FusedLayout(2, 8, _SPLIT_TILE_K, 2, False), 1).most_tiles(problem)
-    return max(1, min(2 * sm_count // max(tiles, 1), problem.k // (2 * _SPLIT_TILE_K), MAX_SPLIT_K))
+    tiles = max(next(iter(_TACTICS.values())).most_tiles(problem), 1)
+    # Measured on an H100: one CTA for each SM is best, or up to two if K is long.
+    ways = max(sm_count // tiles, 2 if tiles <= sm_count and problem.k >= 4096 else 1)
+    return max(1, min(ways, problem.k // (2 * _SPLIT_TILE_K), MAX_SPLIT_K))
 
 
 def _require_support(problem: Problem, device: Device) -> None:
@@ -241,14 +227,14 @@ def _bind(
     dprob_parts = n // grouped_layout.FEATURES_PER_WARP * (form.variant == "backward" and has_prob)
     pads_scales = form.variant == "quantized" and form.output_features(n) % (BLOCK * TILE_BLOCKS)
 
-    def launch(*tensors: Tensor) -> None:
+    def launch(*tensors: Any) -> None:
         *operands, out, second = tensors
         check_prob_form(has_prob, operands[6])
         written = second.new_zeros((dprob_parts, m)) if dprob_parts else second
         if pads_scales:
             second.zero_()
         scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
-        tensors = (*operands, out, written, scratch)  # type: ignore[assignment]
+        tensors = (*operands, out, written, scratch)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         kernel(*addresses, raw_stream(out.get_device()), *sizes)
         if dprob_parts:

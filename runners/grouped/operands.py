@@ -16,8 +16,11 @@ from autotune_model.runners.operands import (
     check_tensor,
 )
 from autotune_model.tactics.errors import InputError
-from autotune_model.tactics.grouped_form import ACTIVATIONS, GROUPED_GEMM, GroupedForm, form_of
+from autotune_model.tactics.grouped_form import ACTIVATIONS, GroupedForm, form_of
 from autotune_model.tactics.problem import Problem
+
+# Blackwell's kernels need each group padded to this many rows.
+PADDED_GROUP_ROWS = 256
 
 
 class GroupedOperands(NamedTuple):
@@ -67,9 +70,7 @@ def grouped_problem_of(
     if prob is not None:
         _check_vector("prob", prob, torch.float32, m, "row", device)
     form = GroupedForm(activation, variant, prob is not None, offsets is not None)
-    problem = Problem(
-        m, n, k, "nvfp4", DTYPE_NAMES[output_dtype], GROUPED_GEMM, experts, form.words
-    )
+    problem = form.problem(m, n, k, DTYPE_NAMES[output_dtype], experts)
     if reason := why_invalid(problem):
         raise InputError(reason)
     if extra is not None and variant == "quantized":

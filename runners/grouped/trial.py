@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from autotune_model.runners.grouped.operands import (
+    PADDED_GROUP_ROWS,
     GroupedLaunch,
     GroupedOperands,
     GroupedOutputs,
@@ -17,20 +18,17 @@ from autotune_model.runners.nvfp4 import (
     E2M1_MAX,
     E4M3_NAN,
     dequantize,
-    quantize,
     random_operands,
+    unswizzle_scales,
 )
 from autotune_model.runners.operands import OUTPUT_DTYPES
 from autotune_model.tactics.grouped_form import form_of
 from autotune_model.tactics.problem import Problem
 
-# cuDNN's kernels need each group padded to this many rows.
-PADDED_GROUP_ROWS = 256
-
 # Summing in fp32 errs by a share of the largest result, and not only of each.
 _SUMMING_ERROR = 2.0**-12
-# Rounding to another neighbour than the reference's is for the rare result that lies near a tie.
-_SHARE_ROUNDED_OTHERWISE = 0.01
+# cuDNN's results pass through bfloat16 on their way to being quantised.
+_ERROR_BEFORE_QUANTIZING = 2.0**-8
 
 
 def skewed_offsets(m: int, experts: int, multiple: int = 1, seed: int = 0) -> Tensor:
@@ -114,13 +112,24 @@ class GroupedCheck:
         global_scale, exact = self._operands.extra, self._expected.out
         assert global_scale is not None
         assert outputs.second is not None
-        got = dequantize(outputs.out, outputs.second)[: len(exact)].unflatten(1, (-1, BLOCK))
-        expected = dequantize(*quantize(exact, global_scale)).view_as(got)
-        # E2M1's widest gap is a third of its largest value. E4M3's smallest scale is 2**-9.
-        gap = expected.abs().amax(2, keepdim=True) / 3 + E2M1_MAX * 2**-9
-        allowed = 2 * BLOCK + _SHARE_ROUNDED_OTHERWISE * got.numel()
-        is_near = ((got - expected).abs() <= 1.2 * gap).all()
-        return bool(is_near & ((got != expected).sum() <= allowed))
+        m, rows, features = len(outputs.out), *exact.shape
+        wanted = (exact * global_scale.double()).unflatten(1, (-1, BLOCK))
+        size = wanted.abs()
+        slack = _ERROR_BEFORE_QUANTIZING * size + _SUMMING_ERROR * size.amax()
+        scales = unswizzle_scales(outputs.second, m, features)[:rows, :, None]
+        scales = scales.view(torch.float8_e4m3fn).double()
+        # Each must be the nearest there is, to within half the step of its format.
+        ideal = size.amax(2, keepdim=True) / E2M1_MAX
+        half_step = (ideal / 16).clamp(min=2**-10)
+        are_scales_near = (scales - ideal).abs() <= half_step + slack.amax(
+            2, keepdim=True
+        ) / E2M1_MAX
+        half_step = scales / 4 * (1 + (size > 2 * scales) + 2 * (size > 4 * scales))
+        got = dequantize(outputs.out, outputs.second)[:rows].view_as(wanted)
+        are_values_near = (got - wanted).abs() <= half_step.maximum(
+            size - E2M1_MAX * scales
+        ) + slack
+        return bool(are_scales_near.all() & are_values_near.all())
 
 
 def _is_close(got: Tensor, expected: Tensor) -> bool:

@@ -24,9 +24,6 @@ class FusedKernel(ABC):
     ``job`` is whatever run-time values a subclass passes to ``launch``.
     """
 
-    # Whether ``tile_at`` reads no memory, so that weights can be prefetched before the previous
-    # kernel ends.
-    static_tiles = True
     # Adjacent warps that always call ``store`` together, with the same columns.
     warps_per_store = 1
 
@@ -34,6 +31,13 @@ class FusedKernel(ABC):
         """``widths``: of MMA, evenly spaced, for tiles that are not full. Split-K needs one."""
         self.layout = layout
         self.pipeline = Pipeline(layout, ragged, widths)
+
+    def expects_tile(self, operands: Operands, job: Value, table: Value) -> Value:
+        """Called by every thread, while the previous kernel may still run.
+
+        If true, ``tile_at`` can already guess the CTA's first tile, whose weights are prefetched.
+        """
+        return True
 
     @abstractmethod
     def count_tiles(self, operands: Operands, job: Value, table: Value) -> Value:
@@ -108,12 +112,12 @@ class FusedKernel(ABC):
         loading_warp = (
             cute.arch.make_warp_uniform(cute.arch.warp_idx()) - layout.consumer_threads // 32
         )
-        if const_expr(self.static_tiles):  # noqa: SIM102 (one test is made while compiling)
-            if loading_warp >= 0:
-                first = self._share(operands, job, ring, cute.arch.block_idx()[1], split_k)
-                self.pipeline.prefetch(ring, operands, first, loading_warp)
+        table = ring + self.pipeline.shared_bytes
+        if (loading_warp >= 0) & self.expects_tile(operands, job, table):
+            first = self._share(operands, job, ring, cute.arch.block_idx()[1], split_k)
+            self.pipeline.prefetch(ring, operands, first, loading_warp)
         self.pipeline.initialise(ring)
-        tiles = self.count_tiles(operands, job, ring + self.pipeline.shared_bytes)
+        tiles = self.count_tiles(operands, job, table)
 
         # The accumulators of the largest tiles need the registers that loading does not.
         shifts_registers = layout.warpgroups == 2 and layout.tile_columns > 128

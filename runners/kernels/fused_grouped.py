@@ -26,8 +26,6 @@ class _Job(NamedTuple):
 
 
 class GroupedKernel(FusedKernel):
-    static_tiles = False
-
     def __init__(self, layout: FusedLayout, widths: int, ragged: bool, epilogue: Epilogue) -> None:
         super().__init__(layout, ragged, widths)
         self.warps_per_store = 2 if epilogue.is_quantized else 1
@@ -68,12 +66,17 @@ class GroupedKernel(FusedKernel):
     def rows_of(self, thread: Value) -> list[Value]:
         return self.epilogue.rows_of(thread >> 2)
 
-    def count_tiles(self, operands: Operands, job: _Job, table: Value) -> Value:
+    def expects_tile(self, operands: Operands, job: _Job, table: Value) -> Value:
         expert = 8 * cute.arch.thread_idx()[0]  # One for each sector of 32 bytes.
-        for array in (job.groups.offsets, job.alpha):
-            ptx.prefetch_l2(array + 4 * expert, (array != 0) & (expert < job.groups.experts))
-        cute.arch.griddepcontrol_wait()
+        ptx.prefetch_l2(job.alpha + 4 * expert, expert < job.groups.experts)
+        # In a model, the offsets are mostly written well before the previous kernel.
         self.table.build(table, job.groups)
+        tiles = self.count_wide_tiles(operands, table, self.pipeline.column_step)
+        return cute.arch.block_idx()[1] < tiles
+
+    def count_tiles(self, operands: Operands, job: _Job, table: Value) -> Value:
+        cute.arch.griddepcontrol_wait()
+        self.table.refresh(table, job.groups)
         self.epilogue.begin(job.outputs, end_of(table, job.groups.experts - 1))
         return self.count_wide_tiles(operands, table, self.pipeline.column_step)
 

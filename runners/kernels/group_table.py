@@ -62,6 +62,16 @@ class GroupTable:
                 ptx.store("shared", table + 4 * missing_steps, [tiles])
         cute.arch.sync_threads()
 
+    @cute.jit
+    def refresh(self, table: Value, groups: Groups) -> None:
+        """Called by the whole CTA: build it again, unless it already holds these offsets."""
+        differences = Int32(0)
+        thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        for expert in cutlass.range(thread, groups.experts, threads, unroll=1):
+            differences |= _offset(groups, expert) ^ end_of(table, expert)
+        if _is_nonzero_in_cta(differences):
+            self.build(table, groups)
+
     def count_wide_tiles(self, table: Value, width: int) -> Value:
         address = table + 4 * ((self.tile_columns - width) // self.step)
         return cute.arch.make_warp_uniform(ptx.load("shared", address, 4)[0])
@@ -93,12 +103,7 @@ class GroupTable:
         return tile_order.divide(steps, self.widths)
 
     def _store_ends(self, table: Value, groups: Groups, expert: Value, carry: Value) -> Value:
-        given, has_offsets = [], groups.offsets != 0
-        for index in range(_PER_LANE):
-            inside = has_offsets & (expert + index < groups.experts)
-            offset = ptx.load("global", groups.offsets + 4 * (expert + index), 4, inside)[0]
-            offset = cutlass.max(cutlass.min(offset, groups.columns), 0)
-            given.append(cutlass.select_(has_offsets, offset, groups.columns))
+        given = [_offset(groups, expert + index) for index in range(_PER_LANE)]
         # A running maximum makes any offsets into groups that are in order and in bounds.
         ends = _scan(given, carry, cutlass.max)
         ptx.store("shared", table + _ENDS + 4 * expert, ends)
@@ -127,6 +132,23 @@ class GroupTable:
 def end_of(table: Value, expert: Value) -> Value:
     """Zero before the first."""
     return ptx.load("shared", table + _ENDS + 4 * expert, 4, expert >= 0)[0]
+
+
+def _offset(groups: Groups, expert: Value) -> Value:
+    """Within the columns. It is read past L1, where an earlier read could have left it stale."""
+    has_offsets = groups.offsets != 0
+    inside = has_offsets & (expert < groups.experts)
+    offset = ptx.load("relaxed.gpu.global", groups.offsets + 4 * expert, 4, inside)[0]
+    offset = cutlass.max(cutlass.min(offset, groups.columns), 0)
+    return cutlass.select_(has_offsets, offset, groups.columns)
+
+
+def _is_nonzero_in_cta(value: Value) -> Value:
+    code = (
+        "{ .reg .pred p; setp.ne.b32 p, {$r0}, 0; bar.red.or.pred p, 0, p; "
+        "selp.b32 {$w0}, 1, 0, p; }"
+    )
+    return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[value]) != 0
 
 
 def _scan(values: list[Value], carry: Value, combine: Value) -> list[Value]:

@@ -9,21 +9,10 @@ from autotune_model.runners.live_device import live_device
 from autotune_model.runners.nvfp4 import unswizzle_scales
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics.errors import InputError
-from autotune_model.tactics.problem import Problem
+from tests.grouped_problems import FORMS, grouped
 
 pytestmark = pytest.mark.gpu
 
-FORMS = [
-    (),
-    ("quantized",),
-    ("swiglu",),
-    ("geglu",),
-    ("quantized", "swiglu"),
-    ("geglu", "quantized"),
-    ("geglu", "preactivation"),
-    ("backward", "swiglu"),
-    ("backward", "geglu"),
-]
 # Experts, M, N and K: a split K, then each size of tile, partial tiles, and a K that TMA refuses.
 SIZES = [
     (5, 3, 320, 4096),
@@ -34,10 +23,6 @@ SIZES = [
     (9, 700, 192, 464),
 ]
 GUARD_BYTES, GUARD = 1 << 16, 0x5A
-
-
-def grouped(experts, m, n, k, form=(), dtype="bfloat16"):
-    return Problem(m, n, k, "nvfp4", dtype, "grouped_gemm", experts, tuple(sorted(form)))
 
 
 def launches(problem):

@@ -1,0 +1,205 @@
+"""The ``cudnn`` backend: cuDNN Frontend's grouped kernels for SM100, SM103 and SM107.
+
+A sub-tactic is ``(mma_tiler_mn, cluster_shape_mn)``. The package compiles at a tactic's first call.
+"""
+
+import importlib
+import importlib.metadata
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from autotune_model.runners.base import Runner, UnsupportedError
+from autotune_model.runners.grouped.glu import GLUS
+from autotune_model.runners.grouped.operands import (
+    PADDED_GROUP_ROWS,
+    GroupedLaunch,
+    GroupedOperands,
+    GroupedOutputs,
+    check_prob_form,
+    why_invalid,
+)
+from autotune_model.runners.grouped.reference import group_ends
+from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, scale_bytes
+from autotune_model.runners.operands import ALIGNMENT_BYTES, OUTPUT_DTYPES
+from autotune_model.runners.quantize import quantize_on_gpu
+from autotune_model.tactics.candidate import Candidate, SubTactic
+from autotune_model.tactics.device import Device
+from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm, form_of
+from autotune_model.tactics.problem import Problem
+
+_SM_VERSIONS = (100, 103, 107)
+_PACKAGE = "nvidia-cudnn-frontend"
+# The package's own default first. A cluster may cover at most 256 rows.
+_TACTICS = (
+    ((256, 256), (2, 1)),
+    ((256, 256), (2, 2)),
+    ((128, 256), (1, 1)),
+    ((128, 256), (2, 1)),
+    ((128, 256), (1, 2)),
+)
+
+
+class CudnnRunner(Runner):
+    backend = "cudnn"
+
+    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+        _require_support(problem, device)
+        return [_candidate(tile, cluster, problem.form) for tile, cluster in _TACTICS]
+
+    def bind(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> GroupedLaunch:
+        _require_support(problem, device)
+        if sub_tactic not in _TACTICS:
+            raise UnsupportedError(f"cudnn has no tactic {sub_tactic!r}")
+        options = dict(zip(("mma_tiler_mn", "cluster_shape_mn"), sub_tactic, strict=True))
+        return partial(_launch, form_of(problem.form), OUTPUT_DTYPES[problem.output_dtype], options)
+
+    def version(self, device: Device) -> str:
+        return _version() if device.sm_version in _SM_VERSIONS else ""
+
+
+@cache
+def _version() -> str:
+    try:
+        return importlib.metadata.version(_PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        raise UnsupportedError(
+            "it is not installed (pip install 'autotune-model[cudnn]')"
+        ) from None
+
+
+def _require_support(problem: Problem, device: Device) -> None:
+    if problem.op != GROUPED_GEMM:
+        raise UnsupportedError("it runs only grouped GEMMs")
+    if device.sm_version not in _SM_VERSIONS:
+        raise UnsupportedError(f"its kernels are for SM100, 103 and 107, not SM{device.sm_version}")
+    _version()
+    if reason := why_invalid(problem):
+        raise UnsupportedError(reason)
+    if problem.k % (BLOCK * TILE_BLOCKS):
+        raise UnsupportedError("it would multiply the scales' padding: K must be a multiple of 64")
+    if problem.n * OUTPUT_DTYPES[problem.output_dtype].itemsize % ALIGNMENT_BYTES:
+        raise UnsupportedError(f"its output rows must be a multiple of {ALIGNMENT_BYTES} bytes")
+    if form_of(problem.form).activation and problem.output_dtype == "float32":
+        raise UnsupportedError("its NVFP4 GLU kernels take only bfloat16 and float16")
+
+
+def _candidate(tile: tuple[int, int], cluster: tuple[int, int], form: tuple[str, ...]) -> Candidate:
+    geometry = Geometry(
+        tile_m=128,
+        tile_n=tile[1],
+        tile_k=256,
+        cluster_m=cluster[0],
+        cluster_n=cluster[1],
+        split_k=1,
+        swap_ab=False,
+        two_cta=tile[0] == 256,
+        persistent=True,
+        tensor_cores=True,
+    )
+    key = str(("cudnn", tile, cluster, form))
+    return Candidate("cudnn", (tile, cluster), geometry, "cudnn-frontend", _version(), key)
+
+
+def _launch(form: GroupedForm, dtype: torch.dtype, options: dict[str, Any], *tensors: Any) -> None:
+    operands, outputs = GroupedOperands(*tensors[:-2]), GroupedOutputs(*tensors[-2:])
+    check_prob_form(form.has_prob, operands.prob)
+    m = len(operands.act_fp4)
+    arguments = {**_shared_arguments(operands), **options, "d_dtype": dtype}
+    if form.variant == "backward":
+        results = _backward(form, operands, arguments)
+    else:
+        is_direct = form.variant is None and m % PADDED_GROUP_ROWS == 0
+        results = _forward(form, arguments, outputs.out if is_direct else None)
+    if form.variant == "quantized":  # The package writes NVFP4 only from FP8 operands.
+        assert operands.extra is not None
+        results = GroupedOutputs(*quantize_on_gpu(results.out[:m], operands.extra))
+    for output, result in zip(outputs, results, strict=True):
+        if output is not None and result is not None and output is not result:
+            output.copy_(result[: len(output)])
+
+
+def _forward(form: GroupedForm, arguments: dict[str, Any], out: Tensor | None) -> GroupedOutputs:
+    cudnn = importlib.import_module("cudnn")
+    if form.activation is None:
+        plain = cudnn.grouped_gemm_quant_wrapper_sm100(
+            **arguments, d_tensor=out, generate_amax=False
+        )
+        return GroupedOutputs(plain["d_tensor"])
+    gated = cudnn.grouped_gemm_glu_wrapper_sm100(
+        **arguments, **_constants(form), act_func=form.activation, c_dtype=arguments["d_dtype"]
+    )
+    return GroupedOutputs(gated["d_tensor"], gated["c_tensor"])
+
+
+def _backward(
+    form: GroupedForm, operands: GroupedOperands, arguments: dict[str, Any]
+) -> GroupedOutputs:
+    prob = arguments["prob_tensor"]
+    dprob = None if prob is None else torch.zeros_like(prob)
+    gradients = importlib.import_module("cudnn").grouped_gemm_dglu_wrapper_sm100(
+        **arguments,
+        **_constants(form),
+        act_func=f"d{form.activation}",
+        c_tensor=_padded(operands.extra),
+        beta_tensor=torch.ones_like(operands.alpha),
+        dprob_tensor=dprob,
+        deterministic=True,
+    )
+    return GroupedOutputs(gradients["d_row_tensor"], dprob)
+
+
+def _constants(form: GroupedForm) -> dict[str, float]:
+    if form.activation != "geglu":
+        return {}
+    gain, offset, limit = GLUS["geglu"]
+    return {
+        "geglu_alpha": gain,
+        "linear_offset": offset,
+        "glu_clamp_max": limit,
+        "glu_clamp_min": -limit,
+    }
+
+
+def _shared_arguments(operands: GroupedOperands) -> dict[str, Any]:
+    act_fp4, weight, act_sf, weight_scale, alpha, offsets, prob, _ = operands
+    m, half_k = act_fp4.shape
+    act_sf = act_sf.view(torch.uint8).flatten()
+    if m % PADDED_GROUP_ROWS:
+        act_sf = pad(act_sf, (0, scale_bytes(_round_up(m), 2 * half_k) - len(act_sf)))
+    if offsets is None:
+        ends = torch.empty_like(alpha, dtype=torch.int32)  # Required, but never read.
+    else:
+        # The kernels trust their offsets. These are in bounds, and NaN shows if one was rounded.
+        given = group_ends(offsets, m)
+        ends = _round_up(given)
+        alpha = alpha.where(((ends == given) | (given == m)).all(), torch.nan)
+    return {
+        "a_tensor": _padded(act_fp4.view(torch.uint8)).view(torch.float4_e2m1fn_x2),
+        "sfa_tensor": act_sf.view(torch.float8_e4m3fn),
+        "b_tensor": weight.view(torch.float4_e2m1fn_x2),
+        "sfb_tensor": weight_scale.view(torch.float8_e4m3fn).flatten(),
+        "alpha_tensor": _aligned(alpha),
+        "padded_offsets": ends,
+        "prob_tensor": None if prob is None else _aligned(_padded(prob)),
+        "use_single_group_runtime_offsets": offsets is None,
+        "sf_vec_size": BLOCK,
+    }
+
+
+def _round_up(rows: Any) -> Any:
+    return (rows + (PADDED_GROUP_ROWS - 1)) & -PADDED_GROUP_ROWS
+
+
+def _padded(rows: Any) -> Any:
+    """The last group need not be padded by the caller."""
+    missing = -len(rows) % PADDED_GROUP_ROWS
+    return pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing)) if missing else rows
+
+
+def _aligned(vector: Tensor) -> Tensor:
+    return vector.clone() if vector.data_ptr() % ALIGNMENT_BYTES else vector
