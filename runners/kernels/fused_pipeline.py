@@ -112,11 +112,16 @@ class Pipeline:
 
     @cute.jit
     def initialise(self, ring: Value) -> None:
-        thread = cute.arch.thread_idx()[0]
-        arrivals = 1 + (not self.layout.predecode) + 32 * self.ragged
-        if thread < self.layout.stages:
-            cute.arch.mbarrier_init(self._filled(ring, thread), arrivals)
-            cute.arch.mbarrier_init(self._drained(ring, thread), self.layout.consumer_threads // 32)
+        # Every thread arrives for its own accesses. One for each warp is no faster, and
+        # compute-sanitizer cannot follow that.
+        fillers = 1 + 32 * (not self.layout.predecode) + 32 * self.ragged
+        if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
+            with cute.arch.elect_one():
+                for stage in cutlass.range_constexpr(self.layout.stages):
+                    cute.arch.mbarrier_init(self._filled(ring, stage), fillers)
+                    cute.arch.mbarrier_init(
+                        self._drained(ring, stage), self.layout.consumer_threads
+                    )
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
 
@@ -204,9 +209,7 @@ class Pipeline:
         else:
             self._store_columns(columns, tasks, operands.column.k, k_tile)
             cute.arch.fence_view_async_shared()
-            cute.arch.sync_warp()
-            with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive(filled)
+            cute.arch.mbarrier_arrive(filled)
 
     @cute.jit
     def _copy_ragged_rows(
@@ -313,8 +316,7 @@ class Pipeline:
 
     def _release(self, ring: Value, stage: Value) -> None:
         barrier = Int32(self._drained(ring, stage).toint())
-        wanted = (cute.arch.lane_idx() == 0) & (stage >= 0)
-        ptx.execute("mbarrier.arrive.shared::cta.b64 _, [{$r0}];", barrier, when=wanted)
+        ptx.execute("mbarrier.arrive.shared::cta.b64 _, [{$r0}];", barrier, when=stage >= 0)
 
     def _multiply_stage(
         self,

@@ -23,6 +23,8 @@ PROBLEMS = [Problem(m, n, k) for m in (3, 31, 129) for n, k in ((201, 464), (136
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_the_sanitizer_finds_nothing(tool):
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5"]
+    # cuda-bindings probes the driver with calls that fail, and the tool undercounts our barriers.
+    command += ["--report-api-errors=no", "--num-cuda-barriers=32"]
     ours_only = "--kernel-name=kernel_substring=kernel_cutlass"
     # With the allocator's cache, an access past a tensor's end would land in valid memory.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
