@@ -37,10 +37,20 @@ CLEAR_LOSS = 1.15  # One sample this far behind the best is not noise.
 
 
 @dataclass
+class _Layer:
+    """Everything that one layer's problems share."""
+
+    problem: Problem
+    workload: Workload
+    fastest_us: dict[int, float] = field(default_factory=dict)  # Of each M timed so far.
+
+
+@dataclass
 class _Stage:
     """Everything that one problem's tactics share."""
 
     problem: Problem
+    layer: _Layer
     arguments: Sequence[Any]
     rotation: list[Sequence[torch.Tensor]]
     checker: Callable[[AnyLaunch], bool]
@@ -59,7 +69,7 @@ class LiveRig:
         self._has_run: set[Hashable] = set()
         self._launches: dict[tuple[Problem, Tactic], AnyLaunch] = {}
         self._timer: timing.Timer | None = None
-        self._workload: tuple[Problem, Workload] | None = None
+        self._layer: _Layer | None = None
         self._stage: _Stage | None = None
 
     def facts(self) -> RigFacts:
@@ -107,7 +117,7 @@ class LiveRig:
 
     def close(self) -> None:
         has_run = self._timer is not None
-        self._stage = self._workload = self._timer = None
+        self._stage = self._layer = self._timer = None
         self._launches.clear()
         if has_run:  # Frameworks size their KV cache by what the driver says is free.
             torch.cuda.empty_cache()
@@ -119,6 +129,8 @@ class LiveRig:
                 stage.samplers[tactic] = timer.sampler(self._calls(stage, tactic))
             sample = stage.samplers[tactic]
             first_us = sample()
+            fastest_us = stage.layer.fastest_us
+            fastest_us[problem.m] = min(first_us, fastest_us.get(problem.m, math.inf))
             if best_us is not None and first_us > CLEAR_LOSS * best_us:
                 return [first_us]
             more = 1 if first_us > LONG_LAUNCH_US else SAMPLES - 1
@@ -154,22 +166,12 @@ class LiveRig:
             self._launches = {key: it for key, it in self._launches.items() if key[0] == problem}
             with self._making_room(problem):
                 self._timer = self._timer or timing.Timer(self._timing_mode)
-                workload = self._workload_of(problem)
-                arguments = workload.arguments(problem)
-                checker = workload.checker(arguments)  # Before any tactic has touched them.
-                share_read = _share_of_weights_read(problem)
-                bytes_read = share_read * sum(tensor.nbytes for tensor in workload.weights)
-                launches = _launch_count(problem, self.device, bytes_read)
-                rotation = timing.cold_rotation(workload.weights, launches, share_read)
-                self._stage = _Stage(problem, arguments, rotation, checker)
+                if self._layer is None or self._layer.problem != layer_of(problem):
+                    self._layer = None  # Free the last layer's weights first.
+                    workload = WORKLOADS[problem.op](layer_of(problem), self._gpu)
+                    self._layer = _Layer(layer_of(problem), workload)
+                self._stage = _stage_for(problem, self._layer, self.device)
         return self._timer, self._stage
-
-    def _workload_of(self, problem: Problem) -> Workload:
-        layer = layer_of(problem)
-        if self._workload is None or self._workload[0] != layer:
-            self._workload = None  # Free the last layer's weights first.
-            self._workload = (layer, WORKLOADS[problem.op](layer, self._gpu))
-        return self._workload[1]
 
     @contextmanager
     def _making_room(self, problem: Problem) -> Iterator[None]:
@@ -212,14 +214,19 @@ def _context_works(gpu: torch.device) -> bool:
     return False
 
 
-def _share_of_weights_read(problem: Problem) -> float:
-    """A few tokens reach only a few experts."""
-    return 1.0 if problem.op == "gemm" else min(1.0, problem.m / problem.groups)
-
-
-def _launch_count(problem: Problem, device: Device, bytes_read: float) -> int:
-    """The same for every tactic of a problem, so that they share any fixed cost equally."""
-    rows = problem.m * (problem.groups if problem.op == "gemm" else 1)
-    flops_s = 2 * rows * problem.n * problem.k / (device.fp4_flops or device.fp16_flops)
-    floor_us = 1e6 * max(flops_s, bytes_read / device.memory_bytes_per_s)
-    return min(MAX_LAUNCHES, math.ceil(SAMPLE_US / floor_us))
+def _stage_for(problem: Problem, layer: _Layer, device: Device) -> _Stage:
+    weights = layer.workload.weights
+    arguments = layer.workload.arguments(problem)
+    checker = layer.workload.checker(arguments)  # Before any tactic has touched them.
+    is_dense = problem.op == "gemm"
+    share_read = 1.0 if is_dense else min(1.0, problem.m / problem.groups)  # Of the experts.
+    rows = problem.m * problem.groups if is_dense else problem.m
+    # One count serves all of a problem's tactics, so that they share the fixed cost equally.
+    floor_us = max(
+        1e6 * 2 * rows * problem.n * problem.k / (device.fp4_flops or device.fp16_flops),
+        1e6 * share_read * sum(each.nbytes for each in weights) / device.memory_bytes_per_s,
+        min((us for m, us in layer.fastest_us.items() if m < problem.m), default=0.0),
+    )
+    launches = min(MAX_LAUNCHES, math.ceil(SAMPLE_US / floor_us))
+    rotation = timing.cold_rotation(weights, launches, share_read)
+    return _Stage(problem, layer, arguments, rotation, checker)
