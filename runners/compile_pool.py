@@ -119,5 +119,6 @@ class _Worker:
 
     def close(self) -> None:
         self._process.kill()
-        with suppress(BrokenPipeError), self._process, self._log:
+        self._log.close()
+        with suppress(BrokenPipeError), self._process:  # Closes the pipes, and waits.
             pass

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 from filelock import FileLock
@@ -118,10 +119,16 @@ def test_a_failure_costs_only_that_kernel_and_is_remembered(cache, sources):
     assert result_of(cache.load(spec(5))) == 5
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_compiler_that_hangs_is_stopped(sources, tmp_path, monkeypatch):
     monkeypatch.setattr(compile_pool, "COMPILE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(compile_pool, "IDLE_EXIT_S", 0.5)
+    others = set(threading.enumerate())
     with pytest.raises(TacticFailedError, match="ended with status -9"):
         KernelCache(tmp_path).load(spec("hang"))
+    for thread in set(threading.enumerate()) - others:
+        thread.join(timeout=10)
+        assert not thread.is_alive()
 
 
 def test_a_script_with_no_main_guard_runs_once_and_leaves_no_worker(sources, tmp_path):
