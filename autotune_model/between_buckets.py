@@ -11,7 +11,7 @@ from autotune_model.cost_models.predictor import Predictor
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.problem import Problem
 
-BUCKET_GAIN = 0.02  # What an extra bucket must be expected to save.
+BUCKET_GAIN = 0.03  # What an extra bucket must be expected to save.
 FINEST_STEP = 8  # No tensor-core tile is finer.
 # With no table, a prediction must beat the winner of the bucket above by this much to replace it.
 TRUST_IN_BUCKET = 0.15
@@ -42,14 +42,18 @@ def extra_buckets(
     winners: Mapping[Problem, Tactic],
     candidates_of: Callable[[Problem], Sequence[Candidate]],
 ) -> list[Problem]:
-    """Problems half-way between one layer's buckets, where none of its winners should win."""
+    """Problems at the quarters between one layer's buckets, where a new tactic should win."""
     tactics = set(winners.values())
     extra = []
     for below, above in pairwise(sorted(winners)):
-        middle = replace(below, m=(below.m + above.m) // 2)
-        if middle.m - below.m >= FINEST_STEP and (candidates := candidates_of(middle)):
-            expected = predictor.belief(middle, candidates).cautious_mean
+        step = max((above.m - below.m) // 4, FINEST_STEP)
+        for m in range(below.m + step, above.m - step + 1, step):
+            problem = replace(below, m=m)
+            if not (candidates := candidates_of(problem)):
+                continue
+            expected = predictor.belief(problem, candidates).cautious_mean
             is_winner = np.array([candidate.tactic in tactics for candidate in candidates])
             if expected[is_winner].min(initial=math.inf) - expected.min() > BUCKET_GAIN:
-                extra.append(middle)
+                extra.append(problem)
+                tactics.add(candidates[int(expected.argmin())].tactic)
     return extra

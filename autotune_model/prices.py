@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from autotune_model.cost_models.belief import Belief
+from autotune_model.cost_models.calibration import Calibration
 from autotune_model.cost_models.prior import DOUBT
 
 Effort = Literal["predict", "default", "thorough", "exhaustive"]
@@ -21,6 +22,7 @@ MODEL_PROBLEMS = 64
 THOROUGH = 4.0  # Its allowances are this many times larger, and its prices smaller.
 # Errors of this many times the expected variance mean that the model is wrong: spend more.
 ALARMING_SCALE = 3.0
+ALARMING_NOISE_SD = 0.025
 
 
 class _Allowance(NamedTuple):
@@ -44,6 +46,7 @@ class Prices:
         self.compiles = 0
         self._generosity = THOROUGH if effort == "thorough" else 1.0
         self._overspent_timings = 0.0
+        self._calibration: Calibration | None = None
         self._allowance = _ALLOWANCES[DOUBT["roofline"]]
 
     @property
@@ -61,6 +64,9 @@ class Prices:
 
     def open_problem(self, belief: Belief) -> None:
         """The less is known of the likely winners, the more the problem is allowed."""
+        if belief.calibration is not self._calibration:
+            # The predictor has started over, so what was spent on its old view is forgiven.
+            self._calibration, self._overspent_timings, self.compiles = belief.calibration, 0.0, 0
         contenders = np.exp(10 * (belief.mean.min() - belief.mean))
         doubt = np.average(belief.expectations.doubt, weights=contenders)
         timings, compiles, compile_price = (
@@ -69,6 +75,7 @@ class Prices:
         )
         factor = self._generosity * max(1.0, belief.calibration.scale / ALARMING_SCALE) ** 0.5
         timings = min(timings, len(belief.mean) / 2)
+        timings *= max(1.0, belief.calibration.noise_sd / ALARMING_NOISE_SD)
         self._allowance = _Allowance(timings * factor, compiles * factor, compile_price / factor)
 
     def close_problem(self, timings: int) -> None:

@@ -120,7 +120,7 @@ class Search:
     def extra_buckets(
         self, outcomes: Sequence[Outcome], candidates_of: Callable[[Problem], Sequence[Candidate]]
     ) -> list[Problem]:
-        """Problems half-way between one layer's tuned buckets, where a new tactic should win."""
+        """Problems between one layer's tuned buckets, where a new tactic should win."""
         winners = {outcome.problem: outcome.chosen.tactic for outcome in outcomes}
         return extra_buckets(self.predictor, winners, candidates_of)
 
@@ -136,7 +136,7 @@ class Search:
             return int(standings[0])
         if self._is_late():
             aversion = 1e3  # Any tactic that is ready comes first.
-        elif self._max_timings:
+        elif self._max_timings and self.effort != "exhaustive":
             aversion = FIRST_PICK_AVERSION * trial.prices.of_compile
         else:
             aversion = 0.0
@@ -162,11 +162,13 @@ class Search:
     def _worth_timing(self, trial: Trial, gains: Floats) -> Ints:
         """The untimed tactics that should repay their timing and compile, the best first."""
         untimed = trial.untimed
+        if self.effort == "exhaustive":
+            return untimed[np.argsort(-gains[untimed], kind="stable")]
         compile_price = trial.prices.of_compile * trial.needs_compile[untimed]
         profit = gains[untimed] - trial.prices.of_timing - compile_price
         is_wanted = (profit > 0) | trial.belief.expectations.is_blind[untimed]
         order = np.argsort(-profit, kind="stable")
-        return untimed[order if self.effort == "exhaustive" else order[is_wanted[order]]]
+        return untimed[order[is_wanted[order]]]
 
     def _repeat(self, trial: Trial, gains: Floats) -> tuple[int, str] | None:
         """Repeats settle ties under a noisy timer, and now and then test whether it is one."""

@@ -13,6 +13,7 @@ from autotune_model.cost_models.tables import Table, table_from_rows
 from autotune_model.replay import Recording, regret_percent
 from autotune_model.search import Bench, Outcome, Search
 from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 
@@ -47,11 +48,16 @@ def models(sweep: Table, tables_from: Table | None, seed: int = 0) -> Iterator[M
 
 
 def warm_up(
-    model: Model, bench_of: Callable[[Recording, Problem], Bench] = Recording.bench, **options: Any
+    model: Model,
+    bench_of: Callable[[Recording, Problem], Bench] = Recording.bench,
+    device: Device | None = None,
+    **options: Any,
 ) -> WarmUp:
     """From a fresh tuner, with nothing compiled."""
     recording = Recording(model.sweep)
-    search = Search(Predictor(recording.device, model.tables, recording.timing_mode), **options)
+    search = Search(
+        Predictor(device or recording.device, model.tables, recording.timing_mode), **options
+    )
     outcomes = [
         search.tune(problem, recording.candidates(problem), bench_of(recording, problem))
         for problem in recording.problems()

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats
-from autotune_model.cost_models.calibration import Calibration
-from autotune_model.cost_models.prior import Expectations
+from autotune_model.cost_models.calibration import Calibration, Error
+from autotune_model.cost_models.prior import CONTENDER_GAP, Expectations
 
 EARLIER_WEIGHT = 8.0  # Against this problem's surprises, earlier ones count as this many.
 LEAST_SURPRISE, MOST_SURPRISE = 0.01, 9.0  # The second is relative: three standard deviations.
@@ -35,7 +35,8 @@ class Belief:
         self.calibration = calibration
         self.log_factors = log_factors  # [family, cost], as the earlier timings suggest.
         self.timings: list[tuple[int, float]] = []
-        self.surprises: list[float] = []
+        self.errors: list[Error] = []
+        self._initial_mean, self._initial_sd = mean, np.sqrt(np.maximum(variance, 1e-6))
         self._variance = variance
         self._initial_covariance_with = cache(covariance_with)
         self._explained = np.zeros((0, len(mean)))  # A row for each timing.
@@ -43,11 +44,17 @@ class Belief:
     @property
     def scale(self) -> float:
         earlier = EARLIER_WEIGHT * self.calibration.scale
-        return (earlier + sum(self.surprises)) / (EARLIER_WEIGHT + len(self.surprises))
+        surprises = [error.surprise for error in self.errors]
+        return (earlier + sum(surprises)) / (EARLIER_WEIGHT + len(surprises))
 
     @property
     def sd(self) -> Floats:
         return np.sqrt(np.maximum(self._variance, 0) * self.scale)
+
+    @property
+    def initial_uncertainty(self) -> Floats:
+        """The standard deviation before any timing, set so that recent intervals would have held."""
+        return self._initial_sd * self.calibration.sds_to_hold_90_percent / T_90_PERCENT
 
     @property
     def cautious_mean(self) -> Floats:
@@ -62,8 +69,10 @@ class Belief:
         variance = max(covariance[index], 0) + self.calibration.noise_variance
         error = measured - self.mean[index]
         if not earlier:
-            surprise = max(error**2 / variance, LEAST_SURPRISE)
-            self.surprises.append(min(surprise, MOST_SURPRISE * self.scale))
+            surprise = min(max(error**2 / variance, LEAST_SURPRISE), MOST_SURPRISE * self.scale)
+            miss = abs(measured - self._initial_mean[index]) / self._initial_sd[index]
+            was_contender = self.mean[index] < self.mean.min() + CONTENDER_GAP
+            self.errors.append(Error(abs(error), surprise, miss, was_contender))
         explained = covariance / math.sqrt(variance)
         self.mean = self.mean + covariance * (error / variance)
         self._variance = self._variance - explained**2

@@ -1,26 +1,52 @@
 """How wrong the predictor has lately been, and how noisy the timer is."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 INITIAL_WEIGHT = 6.0  # The covariance as written counts for this many timings.
 FORGETTING = 0.03  # For each timing.
+RECENT_TIMINGS = 64
 LEAST_NOISE_SD = 0.004
 # The median absolute difference between two draws of a standard normal.
 _MEDIAN_DIFFERENCE = 0.954
+_INITIAL_MISSES = [step / 10 for step in range(1, 16)]
+
+
+class Error(NamedTuple):
+    """Of one timing. Variances and standard deviations here are unscaled."""
+
+    size: float
+    surprise: float  # Its square, over its variance.
+    miss: float  # In standard deviations, of the prediction before any timing of the problem.
+    was_contender: bool
 
 
 class Calibration:
     def __init__(self) -> None:
         self.repeats = 0
         self._surprise = self._weight = INITIAL_WEIGHT
+        self._errors: deque[float] = deque(maxlen=RECENT_TIMINGS // 2)
+        self._misses: deque[float] = deque(maxlen=RECENT_TIMINGS)
         self._differences: deque[float] = deque(maxlen=25)
 
     @property
     def scale(self) -> float:
         """The factor on the covariance that would have made recent errors typical."""
         return self._surprise / self._weight
+
+    @property
+    def typical_error(self) -> float:
+        """The median of contenders' recent errors. Zero until there are enough to tell."""
+        return statistics.median(self._errors) if len(self._errors) >= 2 * INITIAL_WEIGHT else 0.0
+
+    @property
+    def sds_to_hold_90_percent(self) -> float:
+        """Unscaled standard deviations, of predictions made before any timing of their problem."""
+        misses = sorted([*self._misses, *_INITIAL_MISSES])
+        return misses[math.ceil(0.9 * len(misses))]
 
     @property
     def noise_sd(self) -> float:
@@ -32,10 +58,12 @@ class Calibration:
         """In the units of the unscaled covariance."""
         return max(self.noise_sd**2 / self.scale, LEAST_NOISE_SD**2)
 
-    def add_surprises(self, surprises: Sequence[float]) -> None:
-        """Each is a squared error over its unscaled variance."""
-        for surprise in surprises:
-            self._surprise = self._surprise * (1 - FORGETTING) + surprise
+    def add_errors(self, errors: Sequence[Error]) -> None:
+        for error in errors:
+            if error.was_contender:
+                self._errors.append(error.size)
+            self._misses.append(error.miss)
+            self._surprise = self._surprise * (1 - FORGETTING) + error.surprise
             self._weight = self._weight * (1 - FORGETTING) + 1
 
     def add_repeat(self, log_difference: float) -> None:

@@ -1,5 +1,6 @@
 """The prior, corrected by this GPU's timings of problems of one operator and operand type."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,12 +18,15 @@ from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.problem import Problem
 
+logger = logging.getLogger(__name__)
+
 # These bound the time of a decision, however long a warm-up runs.
 REMEMBERED_TIMINGS = 3000
 KEPT_FROM_A_PROBLEM = 24
 CONSULTED_TIMINGS = 160
 
 LOSER_SD = 0.6  # For each unit of gap: how badly a loser loses says little about winners.
+MISLEADING_ERROR = 0.1  # Twice what the roofline alone leaves, once it has a few timings.
 MAX_LOG_FACTOR = 2.5
 # Which tactic wins depends on M most, so it counts more in choosing the timings to consult.
 _RELEVANCE = np.array([3 if name == "m" else 1 for name in PROBLEM_LENGTHS])
@@ -54,6 +58,7 @@ class Posterior:
         nearest = np.argsort(np.square(offset).sum(axis=1)[::-1], kind="stable")
         return self._conditioned(asked, len(nearest) - 1 - nearest[:CONSULTED_TIMINGS])
 
+    @on_one_thread
     def learn(self, belief: Belief, is_sound: Bools) -> None:
         timings = [timing for timing in belief.timings if is_sound[timing[0]]]
         if not timings:
@@ -62,8 +67,11 @@ class Posterior:
         kept = np.sort(np.argsort(measured, kind="stable")[:KEPT_FROM_A_PROBLEM])
         results = _Results(measured[kept], measured[kept] - measured.min())
         self._remember(rows_at(belief.expectations, indices[kept]), results)
-        self._calibration.add_surprises(belief.surprises)
+        self._calibration.add_errors(belief.errors)
         self._move_towards(belief.log_factors)
+        has_tables = all(self.prior.families[i].model for i in belief.expectations.family[indices])
+        if has_tables and self._calibration.typical_error > MISLEADING_ERROR:
+            self._drop_tables()
 
     def was_timed(self, rows: Expectations) -> tuple[Bools, Bools]:
         """For the tactics of one problem: whether each was timed there, and its family anywhere."""
@@ -105,6 +113,21 @@ class Posterior:
             np.array([covariance.log_factors(weights, i, each.doubt) for i, each in families]),
         )
 
+    def _drop_tables(self) -> None:
+        logger.warning("The perf tables do not match this GPU's timings, and are set aside")
+        self.prior.drop_tables()
+        self._timed = self.prior.expect(self._timed.size_row, self._timed.number)
+        self._calibration = Calibration()
+        self._log_factors[:] = 0
+        self._refit_factors()
+
+    def _refit_factors(self) -> None:
+        count = len(self._results.gap)
+        spread_out = np.unique(np.linspace(0, count - 1, CONSULTED_TIMINGS).astype(np.int64))
+        any_row = rows_at(self._timed, slice(1))
+        for _ in range(4):
+            self._move_towards(self._conditioned(any_row, spread_out).log_factors)
+
     def _move_towards(self, log_factors: Floats) -> None:
         """Half a Gauss-Newton step, since each problem consults other timings."""
         current = self._log_factors[: len(log_factors)]
@@ -119,11 +142,7 @@ class Posterior:
         for rows in stored:
             self._recall(rows, REMEMBERED_TIMINGS // len(self._log_factors))
         if stored:
-            count = len(self._results.gap)
-            spread_out = np.unique(np.linspace(0, count - 1, CONSULTED_TIMINGS).astype(np.int64))
-            any_row = rows_at(self._timed, slice(1))
-            for _ in range(4):
-                self._move_towards(self._conditioned(any_row, spread_out).log_factors)
+            self._refit_factors()
 
     def _recall(self, rows: TableRows, count: int) -> None:
         newest = slice(-count, None)

@@ -65,7 +65,10 @@ class Predictor:
             return "timings" if source == "roofline" and has_timings[index] else source
 
         columns = zip(
-            np.exp(belief.mean).tolist(), belief.sd.tolist(), shares.argmax(axis=1), strict=True
+            np.exp(belief.mean).tolist(),
+            belief.initial_uncertainty.tolist(),
+            shares.argmax(axis=1),
+            strict=True,
         )
         return [
             Prediction(latency_us, uncertainty, provenance(index), roofline.COSTS[limit])

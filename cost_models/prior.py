@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune_model.cost_models import roofline
 from autotune_model.cost_models.arrays import Bools, Floats, Ints, number_of, rows_at, stacked
-from autotune_model.cost_models.features import points_of
+from autotune_model.cost_models.features import Points, points_of
 from autotune_model.cost_models.table_model import TableModel
 from autotune_model.cost_models.table_sources import Source, TableSources, family_of
 from autotune_model.tactics.candidate import Candidate
@@ -24,6 +24,7 @@ DOUBT: dict[Source, float] = {
     "roofline": 1.0,
 }
 ROWS_TO_TRUST = 50  # A table of this many rows removes half of the variance, at most.
+CONTENDER_GAP = 0.3  # Further behind in log latency, a kernel's own rows are not worth fitting.
 
 # The log latency lost with each doubling of a tactic's rank in its library's own order.
 POSITION_COST = 0.03
@@ -53,6 +54,8 @@ class Expectations(NamedTuple):
     table_sd: Floats
     hidden_sd: Floats
     doubt: Floats
+    size_row: Floats
+    number: Ints
     is_blind: Bools  # Nothing is known of it: no tile, no rank, no row in a table.
 
 
@@ -92,15 +95,7 @@ class Prior:
         """``size_rows`` has one row if the candidates are rivals, else one for each."""
         entries = rows_at(self._entries, numbers)
         points = points_of(self._device, size_rows, entries.geometry)
-        # Where the tile is known too, the roofline already explains part of the order.
-        correction = POSITION_COST * points.position / (1 + entries.has_tile)
-        variance = np.zeros(len(numbers))
-        for number, family in enumerate(self.families):
-            if family.model and len(rows := np.flatnonzero(entries.family == number)):
-                correction[rows], variance[rows] = family.model.correction(
-                    rows_at(points, rows), entries.kernel[rows], are_rivals=len(size_rows) == 1
-                )
-                points.costs_us[rows] *= np.exp(family.model.log_factors)
+        correction, variance = self._corrections(points, entries, are_rivals=len(size_rows) == 1)
         hidden_sd = np.where(entries.has_tile, entries.has_position * LIBRARY_SD, OPAQUE_SD)
         is_new_twin = self._has_twins[entries.look] & (entries.kernel < 0)
         return Expectations(
@@ -111,8 +106,34 @@ class Prior:
             np.sqrt(variance),
             np.where(is_new_twin, TWIN_SD, hidden_sd),
             np.array([family.doubt for family in self.families])[entries.family],
+            np.broadcast_to(size_rows, (len(numbers), size_rows.shape[1])),
+            numbers,
             ~entries.has_tile & ~entries.has_position & (entries.kernel < 0),
         )
+
+    def drop_tables(self) -> None:
+        self.families = [_without_tables(family.example) for family in self.families]
+        self._entries.kernel[:] = -1
+
+    def _corrections(
+        self, points: Points, entries: _Entries, are_rivals: bool
+    ) -> tuple[Floats, Floats]:
+        """Their means and variances. It also applies the tables' factors to the points' costs."""
+        # Where the tile is known too, the roofline already explains part of the order.
+        correction = POSITION_COST * points.position / (1 + entries.has_tile)
+        variance = np.zeros(len(correction))
+        estimates = [
+            (family.model, rows, family.model.estimate(rows_at(points, rows)))
+            for number, family in enumerate(self.families)
+            if family.model and len(rows := np.flatnonzero(entries.family == number))
+        ]
+        best = min(((each.roofline + each.correction).min() for *_, each in estimates), default=0)
+        for model, rows, estimate in estimates:
+            is_loser = are_rivals & (estimate.roofline + estimate.correction > best + CONTENDER_GAP)
+            model.refine(estimate, np.where(is_loser, -1, entries.kernel[rows]))
+            correction[rows], variance[rows] = estimate.correction, estimate.variance
+            points.costs_us[rows] *= np.exp(model.log_factors)
+        return correction, variance
 
     def _described(self, candidates: Sequence[Candidate]) -> _Entries:
         labels = np.array([self._labels(each) for each in candidates], dtype=np.int64).reshape(
@@ -142,7 +163,11 @@ class Prior:
 
     def _family(self, example: Candidate) -> Family:
         if (found := self._sources.most_trusted(example)) is None:
-            return Family(example, None, "roofline", DOUBT["roofline"])
+            return _without_tables(example)
         rows, source = found
         doubt = max(DOUBT[source], (1 + len(rows.gap) / ROWS_TO_TRUST) ** -0.5)
         return Family(example, TableModel(rows), source, doubt)
+
+
+def _without_tables(example: Candidate) -> Family:
+    return Family(example, None, "roofline", DOUBT["roofline"])

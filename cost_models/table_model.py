@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import fields
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from autotune_model.tactics.geometry import Geometry
 FACTOR_ROWS = 1000
 FAMILY_ROWS, FAMILY_ANCHORS = 3000, 160
 KERNEL_ROWS, KERNEL_ANCHORS = 800, 80
+LEAST_KERNEL_ROWS = 8
 SAMPLED_GAP = 0.3  # A row this far behind its problem's best is half as likely to be sampled.
 
 # Standard deviations of log latency.
@@ -28,10 +30,16 @@ POSITION_SD = 0.03
 NOISE_SD = 0.025
 LOSER_SD = 0.1  # For each unit of gap: how badly a loser loses matters little.
 OUTLIER = 0.1
-CONTENDER_GAP = 0.4  # Further behind than this, a kernel's own fit is not worth making.
 
 _SCHEDULING_FIELDS = ("split_k", "cluster_k", "persistent", "swizzle", "raster_m", "list_position")
 _kernel_fields = attrgetter(*(f.name for f in fields(Geometry) if f.name not in _SCHEDULING_FIELDS))
+
+
+class Estimate(NamedTuple):
+    roofline: Floats  # Log latency, with the fitted factors.
+    correction: Floats  # What to add to that.
+    variance: Floats
+    inputs: Inputs
 
 
 class TableModel:
@@ -44,6 +52,7 @@ class TableModel:
         self._kernels: dict[Hashable, int] = {}
         kernels = [number_of(self._key(each), self._kernels) for each in rows.candidates]
         self._kernel_of_row = np.array(kernels)[rows.candidate_of_row]
+        self._rows_of_kernel = np.bincount(self._kernel_of_row)
         self._kernel_fits: dict[int, Regression] = {}
 
         sample = self._sample(np.arange(len(rows.gap)), FAMILY_ROWS)
@@ -58,20 +67,22 @@ class TableModel:
         """The number of the candidate's kernel in the tables, or -1."""
         return self._kernels.get(self._key(candidate), -1)
 
-    def correction(self, points: Points, kernels: Ints, are_rivals: bool) -> tuple[Floats, Floats]:
-        """What to add to the fitted roofline's log latency, and the variance that remains."""
+    def estimate(self, points: Points) -> Estimate:
+        """From what the whole family's rows show."""
         expected, inputs = self._roofline(points)
         correction, variance = self._family_fit.mean_and_variance(inputs)
-        variance += KERNEL_SD**2
-        expected += correction
-        refined = kernels >= 0
-        if are_rivals:
-            refined &= expected < expected.min() + CONTENDER_GAP
-        for kernel in set(kernels[refined].tolist()):
-            rows = np.flatnonzero(kernels == kernel)
-            extra, variance[rows] = self._fit(kernel).mean_and_variance(rows_at(inputs, rows))
-            correction[rows] += extra
-        return correction, variance
+        return Estimate(expected, correction, variance + KERNEL_SD**2, inputs)
+
+    def refine(self, estimate: Estimate, kernels: Ints) -> None:
+        """Correct it in place by each kernel's own rows. A kernel of -1 is left as it is."""
+        for kernel in set(kernels.tolist()) - {-1}:
+            if self._rows_of_kernel[kernel] >= LEAST_KERNEL_ROWS:
+                rows = np.flatnonzero(kernels == kernel)
+                extra, variance = self._fit(kernel).mean_and_variance(
+                    rows_at(estimate.inputs, rows)
+                )
+                estimate.correction[rows] += extra
+                estimate.variance[rows] = variance
 
     def _fit(self, kernel: int) -> Regression:
         if kernel not in self._kernel_fits:

@@ -90,7 +90,9 @@ def table_from_rows(rows: pa.Table, source: str) -> Table:
 
 def read_table(path: Path | str) -> Table:
     """Raises InputError, naming the file and the cause, for anything but a sound table."""
-    return _indexed(read_rows(path))
+    table = _indexed(read_rows(path))
+    pa.default_memory_pool().release_unused()  # Decoding takes several times the table's size.
+    return table
 
 
 def read_rows(path: Path | str) -> pa.Table:
