@@ -67,7 +67,8 @@ class GroupTable:
         """Called by the whole CTA: build it again, unless it already holds these offsets."""
         differences = Int32(0)
         thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
-        for expert in cutlass.range(thread, groups.experts, threads, unroll=1):
+        for first in cutlass.range(0, groups.experts, threads, unroll=1):
+            expert = cutlass.min(first + thread, groups.experts - 1)
             differences |= _offset(groups, expert) ^ end_of(table, expert)
         if _is_nonzero_in_cta(differences):
             self.build(table, groups)
@@ -148,7 +149,9 @@ def _is_nonzero_in_cta(value: Value) -> Value:
         "{ .reg .pred p; setp.ne.b32 p, {$r0}, 0; bar.red.or.pred p, 0, p; "
         "selp.b32 {$w0}, 1, 0, p; }"
     )
-    return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[value]) != 0
+    is_nonzero = cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[value])
+    # After a branch that might diverge, ptxas keeps the main loop off the uniform registers.
+    return cute.arch.make_warp_uniform(is_nonzero) != 0
 
 
 def _scan(values: list[Value], carry: Value, combine: Value) -> list[Value]:

@@ -242,13 +242,14 @@ def _store_half_block(
 @cute.jit
 def _clear_unused_scales(scales: Value, first_token: Value, m: Value, features: Value) -> None:
     """Those of tokens in no group, and of the padding to 128 tokens."""
-    warps = cute.arch.block_dim()[0] >> 5
+    warp, warps = cute.arch.make_warp_uniform(cute.arch.warp_idx()), cute.arch.block_dim()[0] >> 5
     (ranks, clusters, _), (rank, cluster, _) = cute.arch.grid_dim(), cute.arch.block_idx()
-    first = first_token + (cluster * ranks + rank) * warps + (cute.arch.thread_idx()[0] >> 5)
+    first = first_token + (cluster * ranks + rank) * warps + warp
     for token in cutlass.range(first, (m + 127) & -128, ranks * clusters * warps, unroll=1):
-        for block in cutlass.range(4 * cute.arch.lane_idx(), features >> 4, 128, unroll=1):
+        for first_block in cutlass.range(0, features >> 4, 128, unroll=1):
+            block = first_block + 4 * cute.arch.lane_idx()
             address = nvfp4_bits.scale_address(scales, token, block, features)
-            ptx.store("global", address, [Int32(0)])
+            ptx.store("global", address, [Int32(0)], block < features >> 4)
 
 
 EPILOGUES = {

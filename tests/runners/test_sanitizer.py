@@ -1,4 +1,4 @@
-"""Our own dense kernels under compute-sanitizer. Run as a script, this file launches them."""
+"""Our own kernels under compute-sanitizer. Run as a script, this file launches them."""
 
 import os
 import shutil
@@ -10,12 +10,19 @@ import torch
 
 from autotune_model.runners import nvfp4
 from autotune_model.runners.decode import bind_decode
+from autotune_model.runners.grouped.operands import empty_outputs
+from autotune_model.runners.grouped.trial import random_grouped_operands
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.quantize import quantize_on_gpu
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics.problem import Problem
 
 PROBLEMS = [Problem(m, n, k) for m in (3, 31, 129) for n, k in ((201, 464), (136, 1312))]
+GROUPED_PROBLEMS = [
+    Problem(m, 320, k, op="grouped_gemm", groups=5, form=form)
+    for m, k in ((7, 1056), (201, 288))
+    for form in ((), ("prob", "quantized", "swiglu"), ("backward", "geglu", "prob"))
+]
 
 
 @pytest.mark.gpu
@@ -48,8 +55,19 @@ def launch_every_kernel():
         x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16, device="cuda")
         bind_decode(device, "bfloat16", problem.k)(operands[0], operands[2], 0, problem.m, x)
         quantize_on_gpu(x, operands[4])
+    for problem in GROUPED_PROBLEMS:
+        launch_grouped_with_bad_offsets(runner, device, problem)
     torch.cuda.synchronize()
     print("launched every kernel")
+
+
+def launch_grouped_with_bad_offsets(runner, device, problem):
+    operands = random_grouped_operands(problem, "cpu")
+    operands.offsets[:3] = torch.tensor([-5, problem.m // 2, 1])
+    operands.offsets[-2] = 2**31 - 1
+    tensors = [each if each is None else each.cuda() for each in operands]
+    for candidate in runner.candidates(problem, device):
+        runner.bind(problem, device, candidate.tactic)(*tensors, *empty_outputs(problem, "cuda"))
 
 
 if __name__ == "__main__":
