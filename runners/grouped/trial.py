@@ -12,19 +12,22 @@ from autotune_model.runners.grouped.operands import (
     GroupedOutputs,
     empty_outputs,
 )
-from autotune_model.runners.grouped.reference import exact_results
+from autotune_model.runners.grouped.reference import exact_results, group_ends
 from autotune_model.runners.nvfp4 import (
     BLOCK,
     E2M1_MAX,
     E4M3_NAN,
     dequantize,
     random_operands,
+    swizzle_scales,
     unswizzle_scales,
 )
 from autotune_model.runners.operands import OUTPUT_DTYPES
 from autotune_model.tactics.grouped_form import form_of
 from autotune_model.tactics.problem import Problem
 
+# About this many are compared, which bounds the memory that a check takes.
+_CHECKED_ELEMENTS = 1 << 23
 # Summing in fp32 errs by a share of the largest result, and not only of each.
 _SUMMING_ERROR = 2.0**-12
 # cuDNN's results pass through bfloat16 on their way to being quantised.
@@ -81,13 +84,23 @@ def random_grouped_operands(
 
 
 class GroupedCheck:
-    """Compares every element: most forms are not linear, so no projection can stand in."""
+    """Compares elements with the reference's: most forms are not linear, so no projection will do.
+
+    Of a large problem it takes each group's first and last rows, and others at even intervals.
+    """
 
     def __init__(self, problem: Problem, operands: GroupedOperands) -> None:
         self._problem = problem
         self._operands = operands
         self._form = form_of(problem.form)
-        self._expected = exact_results(operands, self._form)
+        self._rows, offsets = _checked_rows(problem, operands)
+        act_fp4, act_sf = _nvfp4_rows(operands.act_fp4, operands.act_sf, self._rows)
+        sample = operands._replace(act_fp4=act_fp4, act_sf=act_sf, offsets=offsets)
+        if operands.prob is not None:
+            sample = sample._replace(prob=operands.prob[self._rows])
+        if operands.extra is not None and self._form.variant == "backward":
+            sample = sample._replace(extra=operands.extra[self._rows])
+        self._expected = exact_results(sample, self._form)
 
     def passes(self, launch: GroupedLaunch) -> bool:
         outputs = empty_outputs(self._problem, self._operands.weight.device)
@@ -103,7 +116,7 @@ class GroupedCheck:
         if self._form.variant == "quantized":
             return self._matches_quantized(outputs)
         return all(
-            got is not None and _is_close(got[: len(expected)], expected)
+            got is not None and _is_close(got[self._rows], expected)
             for got, expected in zip(outputs, self._expected, strict=True)
             if expected is not None
         )
@@ -112,11 +125,11 @@ class GroupedCheck:
         global_scale, exact = self._operands.extra, self._expected.out
         assert global_scale is not None
         assert outputs.second is not None
-        m, rows, features = len(outputs.out), *exact.shape
+        packed, swizzled = _nvfp4_rows(outputs.out, outputs.second, self._rows)
         wanted = (exact * global_scale.double()).unflatten(1, (-1, BLOCK))
         size = wanted.abs()
         slack = _ERROR_BEFORE_QUANTIZING * size + _SUMMING_ERROR * size.amax()
-        scales = unswizzle_scales(outputs.second, m, features)[:rows, :, None]
+        scales = unswizzle_scales(swizzled, *exact.shape)[..., None]
         scales = scales.view(torch.float8_e4m3fn).double()
         # Each must be the nearest there is, to within half the step of its format.
         ideal = size.amax(2, keepdim=True) / E2M1_MAX
@@ -125,11 +138,27 @@ class GroupedCheck:
             2, keepdim=True
         ) / E2M1_MAX
         half_step = scales / 4 * (1 + (size > 2 * scales) + 2 * (size > 4 * scales))
-        got = dequantize(outputs.out, outputs.second)[:rows].view_as(wanted)
+        got = dequantize(packed, swizzled).view_as(wanted)
         are_values_near = (got - wanted).abs() <= half_step.maximum(
             size - E2M1_MAX * scales
         ) + slack
         return bool(are_scales_near.all() & are_values_near.all())
+
+
+def _checked_rows(problem: Problem, operands: GroupedOperands) -> tuple[Tensor, Tensor]:
+    """Rows that are in some group, and the ends of the groups among them."""
+    m, offsets = problem.m, operands.offsets
+    ends = [m] if offsets is None else group_ends(offsets, m).tolist()
+    # Odd, so that the rows fall on every place within a tile.
+    interval = m * max(problem.n, problem.k) // _CHECKED_ELEMENTS | 1
+    edges = {row for end in ends for row in (end - 1, end) if 0 <= row < ends[-1]}
+    rows = torch.tensor(sorted(edges.union(range(0, ends[-1], interval))), dtype=torch.long)
+    return rows.to(operands.weight.device), torch.searchsorted(rows, torch.tensor(ends))
+
+
+def _nvfp4_rows(packed: Tensor, scales: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    row_major = unswizzle_scales(scales, len(packed), 2 * packed.shape[1])
+    return packed.view(torch.uint8)[rows], swizzle_scales(row_major[rows])
 
 
 def _is_close(got: Tensor, expected: Tensor) -> bool:

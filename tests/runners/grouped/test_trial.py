@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from autotune_model.runners.grouped import trial
 from autotune_model.runners.grouped.operands import empty_outputs
 from autotune_model.runners.grouped.reference import write_reference
 from autotune_model.runners.grouped.trial import (
@@ -38,6 +39,19 @@ def test_the_check_passes_the_reference_and_no_faulty_kernel(form):
         outputs = reference(problem, operands)
         first = outputs[which].view(-1)[:1]
         first.copy_(first + 1 if first.is_floating_point() else first ^ 0x24)
+        assert not check.matches(outputs)
+
+
+@pytest.mark.parametrize("form", [("quantized", "swiglu"), ("backward", "geglu")], ids=",".join)
+def test_a_sampled_check_still_sees_a_groups_edge_and_any_tile(form, monkeypatch):
+    monkeypatch.setattr(trial, "_CHECKED_ELEMENTS", 1 << 13)
+    problem = grouped(4, 400, 128, 128, (*form, "prob"))
+    operands = random_grouped_operands(problem, "cpu")
+    check, edge = GroupedCheck(problem, operands), int(operands.offsets[1])
+    assert check.matches(reference(problem, operands))
+    for rows in slice(edge - 1, edge), slice(edge, edge + 1), slice(200, 208):
+        outputs = reference(problem, operands)
+        outputs.out[rows] = 0
         assert not check.matches(outputs)
 
 
