@@ -1,6 +1,7 @@
 """Start-to-finish time and peak memory of everything that runs without a GPU."""
 
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -42,6 +43,10 @@ _SAVE_STATUS = (
     "import atexit; "
     "atexit.register(lambda: open('status', 'w').write(open('/proc/self/status').read()))"
 )
+_TIME_CALL = (
+    "import time; {setup}; wall, cpu = time.perf_counter(), time.process_time(); {call}; "
+    "print(time.perf_counter() - wall, time.process_time() - cpu)"
+)
 _OPEN_CACHE = (
     "from pathlib import Path; from autotune_model.winner_cache import WinnerCache; "
     "cache = WinnerCache(Path('winners-{}'), 'H100', 'graph_cold', dict(cutedsl='1'))"
@@ -79,9 +84,11 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
             rows.append({"case": "an empty Python program", **_measure("pass", folder)[0]})
             rows += [{"case": words, **_measure(_command(words), folder)[0]} for words in COMMANDS]
             for case, setup, call in CALLS:
-                timed = f"start = time.perf_counter(); {call}; print(time.perf_counter() - start)"
-                figures, seconds = _measure(f"import time; {setup}; {timed}", folder)
-                rows.append({"case": case, **figures, "seconds": float(seconds)})
+                figures, output = _measure(_TIME_CALL.format(setup=setup, call=call), folder)
+                seconds, cpu_seconds = map(float, output.split())
+                rows.append(
+                    {"case": case, **figures, "seconds": seconds, "cpu_seconds": cpu_seconds}
+                )
     cases = dict.fromkeys(row["case"] for row in rows)
     return rows, {case: _medians([row for row in rows if row["case"] == case]) for case in cases}
 
@@ -91,18 +98,26 @@ def _command(words: str) -> str:
 
 
 def _measure(code: str, folder: Path) -> tuple[dict[str, float], str]:
-    """The wall seconds and peak memory of a new interpreter, and what it printed."""
+    """The time and peak memory of a new interpreter, and what it printed."""
     command = [sys.executable, "-c", f"{_SAVE_STATUS}; {code}"]
     environment = os.environ | {"AUTOTUNE_MODEL_CACHE_DIR": str(folder / "cache")}
-    start_s = time.perf_counter()
+    start_s, start_cpu_s = time.perf_counter(), _children_cpu_s()
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    seconds = time.perf_counter() - start_s
+    figures = {
+        "seconds": time.perf_counter() - start_s,
+        "cpu_seconds": _children_cpu_s() - start_cpu_s,
+    }
     if result.returncode:
         raise RuntimeError(f"{code} failed: {result.stderr}")
     peak_kib = (folder / "status").read_text().partition("VmHWM:")[2].split()[0]
-    return {"seconds": seconds, "peak_mib": int(peak_kib) / 1024}, result.stdout
+    return {**figures, "peak_mib": int(peak_kib) / 1024}, result.stdout
+
+
+def _children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def _medians(rows: Sequence[dict[str, Any]]) -> dict[str, float]:
-    names = ("seconds", "peak_mib")
+    names = ("seconds", "cpu_seconds", "peak_mib")
     return {name: round(statistics.median(row[name] for row in rows), 3) for name in names}

@@ -27,16 +27,19 @@ def regret_against_timings(curves: Mapping[str, Sequence[RegretPoint]]) -> str:
         for (name, points), color in zip(curves.items(), cycle(COLORS)):
             is_ours = name.startswith(OURS)
             style = {"color": color, "linewidth": 2.5 if is_ours else 1.2, "zorder": 2 + is_ours}
-            style |= {"marker": "o", "markersize": 6 if is_ours else 3}
+            style |= {"marker": "o", "markersize": 7 if is_ours else 4, "clip_on": False}
             timings = [point.timings for point in points]
             mean_axes.plot(timings, [point.mean_pct for point in points], label=name, **style)
             worst_axes.plot(timings, [point.worst_pct for point in points], **style)
         for axes, title, smallest_pct in ((mean_axes, "Mean", 0.1), (worst_axes, "Worst", 1)):
             axes.set_title(f"{title} regret (lower is better)")
             axes.set_xlabel("Timings a problem")
-            # Logarithmic, except near zero, where an exact pick lies.
+            # Both axes are logarithmic except near zero, for no timings and for an exact pick.
+            axes.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+            axes.set_xlim(0, 1.2 * max(axes.dataLim.xmax, 1))
+            axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
             axes.set_yscale("symlog", linthresh=smallest_pct, linscale=0.4)
-            axes.set_ylim(0, 1.3 * max(axes.dataLim.ymax, smallest_pct))
+            axes.set_ylim(0, 2 * max(axes.dataLim.ymax, smallest_pct))
             axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}%"))
         figure.legend(loc="outside lower center", ncols=3)
         return _svg(figure)

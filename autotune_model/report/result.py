@@ -77,6 +77,9 @@ def _result(data: Any) -> Result:
     }
     if regret and not any(name.startswith(OURS) for name in curves):
         curves = {OURS: [regret], **curves}
+    if regret and all(problem.candidates for problem in problems):
+        tactics = statistics.fmean(problem.candidates or 0 for problem in problems)
+        curves["full sweep"] = [RegretPoint(tactics, 0, 0)]  # What regret is measured from.
     return Result(
         _label(data.get("device", "")),
         problems,
