@@ -17,6 +17,7 @@ from autotune_model.ops import nvfp4_gemm, nvfp4_quantize
 from autotune_model.runners import nvfp4
 from autotune_model.runners.decode import bind_decode
 from autotune_model.runners.live_device import live_device
+from autotune_model.tactics.problem import Problem
 from autotune_model.timing import time_cold
 
 Row = dict[str, Any]
@@ -71,7 +72,11 @@ def humming_layer(weight: Tensor) -> HummingLayer:
 def _layer(n: int, k: int, tokens: tuple[int, ...]) -> list[Row]:
     dense = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
     rival = humming_layer(dense)
-    return [_point(m, dense, rival) for m in tokens]
+    with autotune() as session:
+        for m in tokens:
+            nvfp4_gemm(*nvfp4.random_operands(Problem(m, n, k), "cuda")[:5], torch.bfloat16)
+    chosen = {tuned.outcome.problem.m: tuned.outcome.chosen.tactic for tuned in session.results}
+    return [{**_point(m, dense, rival), "tactic": repr(chosen[m])} for m in tokens]
 
 
 def _point(m: int, dense: Tensor, rival: HummingLayer) -> Row:
@@ -97,10 +102,7 @@ def _point(m: int, dense: Tensor, rival: HummingLayer) -> Row:
         "humming_us": (humming, (rival.weight.data, rival.weight_scale.data)),
         "torch_bf16_us": (lambda weight: x @ weight.T, (dense,)),
     }
-    with autotune() as session:
-        gemm(*weights)
-    chosen = {tuned.outcome.problem.m: tuned.outcome.chosen for tuned in session.results}[m]
-    row: Row = {"m": m, "n": n, "k": k, "tactic": repr(chosen.tactic)}
+    row: Row = {"m": m, "n": n, "k": k}
     expected = (x @ dense.T).float()
     for name, (launch, operands) in contenders.items():
         error = ((launch(*operands) - expected).norm() / expected.norm()).item()

@@ -32,7 +32,9 @@ from autotune_model.tuning.workloads import WORKLOADS, AnyLaunch, Workload
 SAMPLE_US = 120.0
 MAX_LAUNCHES = 16
 SAMPLES = 3
-LONG_LAUNCH_US = 400.0  # Steady enough for two samples.
+# A graph's first replay can take 50 us more (seen on an H200), enough to make a winner look like
+# a clear loser, so it is discarded. Past this length it counts, and two samples are enough.
+LONG_LAUNCH_US = 400.0
 CLEAR_LOSS = 1.15  # One sample this far behind the best is not noise.
 
 
@@ -125,10 +127,13 @@ class LiveRig:
     def _samples_us(self, problem: Problem, tactic: Tactic, best_us: float | None) -> list[float]:
         timer, stage = self._set_stage(problem)
         with self._blaming(tactic):
-            if tactic not in stage.samplers:
+            is_new = tactic not in stage.samplers
+            if is_new:
                 stage.samplers[tactic] = timer.sampler(self._calls(stage, tactic))
             sample = stage.samplers[tactic]
             first_us = sample()
+            if is_new and first_us < LONG_LAUNCH_US:
+                first_us = sample()
             fastest_us = stage.layer.fastest_us
             fastest_us[problem.m] = min(first_us, fastest_us.get(problem.m, math.inf))
             if best_us is not None and first_us > CLEAR_LOSS * best_us:
