@@ -70,7 +70,7 @@ def numpy_of(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
         return np.zeros(0)
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     kind = "f" if pa.types.is_floating(array.type) else "i"
-    values = np.frombuffer(array.buffers()[1], f"{kind}{array.type.byte_width}")
+    values = np.frombuffer(array.buffers()[1], f"{kind}{array.type.bit_width // 8}")
     return values[array.offset : array.offset + len(array)]
 
 
