@@ -41,13 +41,15 @@ DEEPSEEK_V3 = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
     "vocab_size": 129280,
-    "quantization_config": {"ignore": [f"model.layers.{i}.self_attn*" for i in range(61)]},
+}
+NO_ATTENTION = {
+    "quantization_config": {"ignore": [f"model.layers.{i}.self_attn*" for i in range(61)]}
 }
 
 
 def write_inputs(folder: Path) -> None:
     (folder / "llama.json").write_text(json.dumps(LLAMA_70B))
-    (folder / "deepseek.json").write_text(json.dumps(DEEPSEEK_V3))
+    (folder / "deepseek.json").write_text(json.dumps(DEEPSEEK_V3 | NO_ATTENTION))
     for count in (500, 5000):
         lines = "".join(f"{problem.n},{problem.k}\n" for problem in _problems(count))
         (folder / f"shapes-{count}.csv").write_text(f"n,k\n{lines}")

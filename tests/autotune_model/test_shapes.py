@@ -6,6 +6,7 @@ import pytest
 from autotune_model.shapes import LayerShape, load_shapes
 from autotune_model.shapes.architectures import ARCHITECTURES
 from autotune_model.tactics.errors import InputError
+from benchmarks.startup_inputs import DEEPSEEK_V3
 from tests.command_line import error_of, json_of
 
 LLAMA_8B = {
@@ -18,24 +19,6 @@ LLAMA_8B = {
     "vocab_size": 128256,
 }
 MIXTRAL = {**LLAMA_8B, "model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
-DEEPSEEK_V3 = {
-    "model_type": "deepseek_v3",
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "moe_intermediate_size": 2048,
-    "num_attention_heads": 128,
-    "num_hidden_layers": 61,
-    "first_k_dense_replace": 3,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "vocab_size": 129280,
-}
 ATTENTION, MLP = {"qkv_proj", "o_proj"}, {"gate_up_proj", "down_proj"}
 
 
