@@ -19,6 +19,8 @@ MAX_E_FOLDS = 3.0
 SCARCE_COMPILE_PRICE = 0.01  # Added once a warm-up has made its allowance of compiles.
 MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
 MODEL_PROBLEMS = 64
+# With this many timings stored by earlier warm-ups, this share of the allowance is saved.
+SEASONED_TIMINGS, SEASONED_SAVING = 400, 0.3
 THOROUGH = 4.0  # Its allowances are this many times larger, and its prices smaller.
 # Errors of this many times the expected variance mean that the model is wrong: spend more.
 ALARMING_SCALE = 3.0
@@ -74,7 +76,8 @@ class Prices:
             for column in zip(*_ALLOWANCES.values(), strict=True)
         )
         factor = self._generosity * max(1.0, belief.calibration.scale / ALARMING_SCALE) ** 0.5
-        timings = min(timings, len(belief.mean) / 2)
+        experience = min(belief.calibration.stored_timings / SEASONED_TIMINGS, 1.0)
+        timings = min(timings * (1 - SEASONED_SAVING * experience), len(belief.mean) / 2)
         timings *= max(1.0, belief.calibration.noise_sd / ALARMING_NOISE_SD)
         self._allowance = _Allowance(timings * factor, compiles * factor, compile_price / factor)
 

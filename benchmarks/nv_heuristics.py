@@ -34,7 +34,12 @@ class NvHeuristics:
         """One tactic of each tile and cluster comes before any repeat, which serves it best."""
         seen: Counter[tuple[int | None, ...]] = Counter()
         repeats = {}
-        ordered = sorted(candidates, key=lambda each: self._seconds(problem, each.geometry))
+        # Of 25 ways to treat swizzle, raster order and stages, this did best: estimate without
+        # the first two, and break the ties for no swizzle and raster along M.
+        plain_first = sorted(
+            candidates, key=lambda c: (c.geometry.swizzle, not c.geometry.raster_m)
+        )
+        ordered = sorted(plain_first, key=lambda each: self._seconds(problem, each.geometry))
         for candidate in ordered:
             tile_and_cluster = astuple(candidate.geometry)[:5]
             repeats[candidate] = seen[tile_and_cluster]
@@ -50,8 +55,8 @@ class NvHeuristics:
             instr=(64, 8, 16),
             splitK=g.split_k,
             loadStages=g.stages,
-            gridSwizzle=g.swizzle,
-            ctaOrder=int(bool(g.raster_m)),
+            gridSwizzle=1,
+            ctaOrder=1,
             cluster=(g.cluster_m, g.cluster_n),
         )
         sizes = library.makeNvMatmulHeuristicsProblem(problem.m, problem.n, problem.k, LAYOUT)

@@ -53,7 +53,7 @@ class Belief:
 
     @property
     def initial_uncertainty(self) -> Floats:
-        """The standard deviation before any timing, set so that recent intervals would have held."""
+        """The standard deviation before any timing, scaled so that recent intervals held."""
         return self._initial_sd * self.calibration.sds_to_hold_90_percent / T_90_PERCENT
 
     @property

@@ -27,6 +27,7 @@ class Error(NamedTuple):
 class Calibration:
     def __init__(self) -> None:
         self.repeats = 0
+        self.stored_timings = 0  # Of earlier warm-ups.
         self._surprise = self._weight = INITIAL_WEIGHT
         self._errors: deque[float] = deque(maxlen=RECENT_TIMINGS // 2)
         self._misses: deque[float] = deque(maxlen=RECENT_TIMINGS)

@@ -146,6 +146,7 @@ class Posterior:
 
     def _recall(self, rows: TableRows, count: int) -> None:
         newest = slice(-count, None)
+        self._calibration.stored_timings += min(count, len(rows.gap))
         numbers = self.prior.numbers(rows.candidates)[rows.candidate_of_row[newest]]
         timed = self.prior.expect(rows.size_rows[rows.problem_of_row[newest]], numbers)
         self._remember(timed, _Results(rows.log_latency[newest], rows.gap[newest]))

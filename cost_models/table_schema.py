@@ -59,7 +59,10 @@ _MAY_BE_ZERO = FLAG_COLUMNS | {"list_position", "swizzle", "stages", "compile_s"
 def rows_of(measurements: Sequence[Measurement]) -> pa.Table:
     if not measurements:
         return pa.Table.from_batches([], SCHEMA)
-    lines = "\n".join(json.dumps(_row(measurement)) for measurement in measurements)
+    try:
+        lines = "\n".join(json.dumps(_row(each), allow_nan=False) for each in measurements)
+    except ValueError:
+        raise InputError("a measurement's latency_us, samples or compile_s is not finite") from None
     options = arrow_json.ParseOptions(explicit_schema=SCHEMA)
     return arrow_json.read_json(pa.BufferReader(lines.encode()), parse_options=options)
 

@@ -34,7 +34,8 @@ class TimingStore:
     """
 
     def __init__(self, folder: Path, device_name: str, max_rows: int = MAX_STORED_ROWS) -> None:
-        self.folder = Path(folder) / quote(device_name, safe=" ").replace(" ", "_")
+        name = quote(device_name, safe=" ").replace(" ", "_").replace(".", "%2E")
+        self.folder = Path(folder) / name
         self._max_rows = max_rows
 
     def append(self, measurements: Sequence[Measurement]) -> None:

@@ -1,0 +1,44 @@
+import statistics
+from dataclasses import replace
+
+from autotune_model.between_buckets import choose_between_buckets, extra_buckets
+from autotune_model.cost_models.predictor import Predictor
+from autotune_model.tactics.problem import Problem
+from benchmarks.off_bucket import off_bucket_rows
+from tests.recorded import H100, TRITON, models, tiled
+
+LAYER = Problem(0, 16896, 4096, "bfloat16")  # 132 tiles of 128 columns: one wave.
+BY_ROWS = {rows: tiled(rows, 128) for rows in (16, 32, 64, 256, 384, 512)}
+
+
+def test_regret_off_the_buckets_is_under_4_percent_and_far_below_rounding_down():
+    rows = [row for model in models(TRITON) for row in off_bucket_rows(model)]
+    ours = statistics.fmean(row["ours_pct"] for row in rows)
+    down = statistics.fmean(
+        filter(lambda pct: pct is not None, (r["rounding_down_pct"] for r in rows))
+    )
+    assert ours < 4 < down / 3
+
+
+def test_every_m_gets_a_tactic_that_is_valid_there_whatever_came_before():
+    predictor = Predictor(H100)
+    winners = {m: (BY_ROWS[m].tactic, 30.0) for m in (16, 32, 64)}
+
+    def served(m):
+        valid = [each for rows, each in BY_ROWS.items() if rows >= m]
+        return choose_between_buckets(predictor, replace(LAYER, m=m), valid, winners)
+
+    rising = [served(m) for m in range(100)]
+    assert all(each.geometry.tile_m >= m for m, each in enumerate(rising))
+    assert rising == [served(m) for m in reversed(range(100))][::-1]
+
+
+def test_a_bucket_is_added_only_where_a_new_tactic_should_win():
+    winners = {replace(LAYER, m=m): BY_ROWS[m].tactic for m in (256, 512)}
+
+    def added(rows):
+        listed = [BY_ROWS[each] for each in rows]
+        return [each.m for each in extra_buckets(Predictor(H100), winners, lambda _: listed)]
+
+    assert added([256, 384, 512]) == [320]
+    assert added([256, 512]) == added([]) == []

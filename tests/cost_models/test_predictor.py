@@ -1,0 +1,143 @@
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune_model.cost_models.predictor import Predictor
+from autotune_model.cost_models.tables import table_of
+from autotune_model.evaluation import prediction_quality
+from autotune_model.replay import Recording
+from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.known_devices import KNOWN_DEVICES, known_device
+from autotune_model.tactics.measurement import Measurement
+from autotune_model.tactics.problem import Problem
+from benchmarks.calibration import predictions
+from benchmarks.mishaps import renamed
+from tests.recorded import H100, OURS, TOYS, TRITON, models, tiled
+
+B200 = known_device("b200")
+LARGE = Problem(8192, 8192, 8192)
+
+
+def predict(problem, candidate, device=H100):
+    return Predictor(device).predict(problem, [candidate])[0]
+
+
+def test_the_limit_is_memory_for_few_tokens_and_math_for_many():
+    assert predict(Problem(1, 28672, 4096, "bfloat16"), tiled(16, 128)).limit == "memory"
+    assert predict(replace(LARGE, dtype="bfloat16"), tiled(128, 256, cluster_m=2)).limit == "math"
+
+
+def test_one_tile_past_a_wave_costs_a_whole_wave():
+    full, over = (predict(Problem(128, 256 * n, 8192), tiled(128, 256)) for n in (132, 133))
+    assert over.latency_us > 1.7 * full.latency_us
+
+
+def test_large_clusters_cannot_use_every_sm():
+    problem = Problem(128, 128 * 16, 16384)  # 16 tiles, split 8 ways: 128 CTAs.
+    loose, clustered = (predict(problem, tiled(128, 128, 8, cluster_k=k)) for k in (1, 8))
+    assert clustered.latency_us > 1.3 * loose.latency_us
+
+
+def test_fp4_tensor_cores_count_unless_the_operands_are_predecoded():
+    native = predict(LARGE, tiled(128, 256), B200)
+    decoded = predict(LARGE, tiled(128, 256, predecode_act=True, predecode_weight=True), B200)
+    assert 2 * 8192**3 / B200.fp4_flops * 1e6 < native.latency_us < decoded.latency_us / 2
+
+
+def test_a_pair_of_ctas_loads_less():
+    alone, paired = (predict(LARGE, tiled(128, 64, two_cta=flag), B200) for flag in (False, True))
+    assert paired.latency_us < alone.latency_us
+
+
+def test_a_grouped_gemm_pays_for_active_experts_and_padding():
+    def latency_us(m, tile_m):
+        return predict(Problem(m, 4096, 4096, op="grouped_gemm", groups=128), tiled(tile_m, 128))
+
+    assert 3 < latency_us(64, 16).latency_us / latency_us(8, 16).latency_us < 8
+    assert latency_us(512, 16).latency_us < latency_us(512, 128).latency_us / 1.5
+
+
+sizes = st.integers(0, 2**31 - 1)
+geometries = st.builds(
+    Geometry,
+    **dict.fromkeys(
+        ("tile_m", "tile_n", "tile_k", "cluster_m", "split_k", "stages", "list_position"),
+        st.none() | st.integers(0, 4096),
+    ),
+    tensor_cores=st.none() | st.booleans(),
+)
+problems = st.builds(
+    Problem,
+    sizes,
+    sizes,
+    sizes,
+    op=st.sampled_from(["gemm", "grouped_gemm"]),
+    groups=st.integers(1, 512),
+)
+
+
+@given(problems, geometries, st.sampled_from(KNOWN_DEVICES))
+def test_any_tactic_on_any_problem_gets_a_finite_prediction(problem, geometry, device):
+    low, high = predict(problem, Candidate("new", 0, geometry), device).interval_us
+    assert 0 < low < high < math.inf
+
+
+def test_a_timing_corrects_its_own_prediction_most_and_its_neighbours_too():
+    predictor, problem = Predictor(H100), Problem(64, 4096, 4096)
+    before = predictor.predict(problem, TOYS[:2])
+    predictor.observe(problem, TOYS[0], 2 * before[0].latency_us)
+    timed, neighbour = predictor.predict(problem, TOYS[:2])
+    assert timed.latency_us == pytest.approx(2 * before[0].latency_us, rel=0.01)
+    assert neighbour.latency_us > 1.5 * before[1].latency_us
+    assert timed.uncertainty < 0.02 < neighbour.uncertainty < before[1].uncertainty
+    assert [each.provenance for each in (before[0], timed, neighbour)] == [
+        "roofline",
+        "measured",
+        "timings",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "provenance"),
+    [
+        ("device", "NVIDIA H200", "other GPU"),
+        ("timing_mode", "graph_warm", "other timing mode"),
+        ("version", "older", "other version"),
+        ("family", "someone else's", "roofline"),
+    ],
+)
+def test_rows_from_elsewhere_are_labelled_and_trusted_less(column, value, provenance):
+    model = models(TRITON)[0]
+    recording = Recording(model.sweep)
+    problem = recording.problems()[0]
+
+    def best(tables):
+        predicted = Predictor(H100, tables).predict(problem, recording.candidates(problem))
+        return min(predicted, key=lambda each: each.latency_us)
+
+    exact, weak = best(model.tables), best([renamed(model.tables[0], column, value)])
+    assert (exact.provenance, weak.provenance) == ("table", provenance)
+    assert weak.uncertainty > 1.2 * exact.uncertainty
+
+
+def test_a_stored_timing_is_a_fact_only_for_the_same_kernel_version():
+    problem, old = Problem(64, 4096, 4096), TOYS[0]
+    predictor = Predictor(H100, [table_of([Measurement(H100.name, problem, old, 123.0)])])
+    same, changed = predictor.predict(problem, [old, replace(old, version="2")])
+    assert (same.provenance, changed.provenance) == ("measured", "other version")
+    assert same.latency_us == pytest.approx(123, rel=0.01)
+    assert changed.uncertainty > 0.1
+
+
+@pytest.mark.parametrize("tables", ["h100", None])
+def test_about_nine_in_ten_timings_fall_in_the_interval(tables):
+    made = [
+        row for model in models(OURS, tables=tables)[:2] for row in predictions(model, "default")
+    ]
+    quality = prediction_quality([row for is_contender, row in made if is_contender])
+    assert 80 < quality["inside_90_percent_interval"] < 97
+    assert quality["median_error_percent"] < (4 if tables else 10)

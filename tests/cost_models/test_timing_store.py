@@ -1,0 +1,50 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from autotune_model.cost_models.timing_store import MAX_FILES, TimingStore
+from autotune_model.tactics.measurement import Measurement
+from autotune_model.tactics.problem import Problem
+from tests.recorded import TOYS
+
+
+def timing(m):
+    return Measurement("GPU", Problem(m, 64, 64), TOYS[0], 1.0)
+
+
+def stored_m(store):
+    return [each.problem.m for table in store.tables() for each in table]
+
+
+def test_it_keeps_only_the_newest_rows_in_few_files(tmp_path):
+    store = TimingStore(tmp_path, "GPU", max_rows=10)
+    for m in range(1, 61):
+        store.append([timing(m)])
+    assert stored_m(store) == list(range(51, 61))
+    assert len(list(store.folder.glob("*.parquet"))) <= MAX_FILES
+
+
+def test_many_writers_lose_nothing(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda m: TimingStore(tmp_path, "GPU").append([timing(m)]), range(1, 81)))
+    assert sorted(stored_m(TimingStore(tmp_path, "GPU"))) == list(range(1, 81))
+
+
+def test_a_corrupt_file_costs_only_its_own_rows(tmp_path, caplog):
+    store = TimingStore(tmp_path, "GPU")
+    store.append([timing(1)])
+    (store.folder / "0.parquet").write_text("cut off")
+    assert stored_m(store) == [1]
+    assert "0.parquet" in caplog.text
+
+
+def test_a_folder_that_cannot_be_written_costs_a_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    store = TimingStore(tmp_path / "file", "GPU")
+    store.append([timing(1)])
+    assert store.tables() == []
+    assert "not stored" in caplog.text
+
+
+def test_each_gpu_has_its_own_folder_inside_the_store(tmp_path):
+    folders = {TimingStore(tmp_path, name).folder for name in ("a b", "a/b", "..", "A_B")}
+    assert len(folders) == 4
+    assert {folder.resolve().parent for folder in folders} == {tmp_path.resolve()}
