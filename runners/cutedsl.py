@@ -24,7 +24,8 @@ from autotune_model.tactics.problem import Problem
 VERSION = "1"
 _FAMILY = "autotune_model.cutedsl"
 
-# Each is the best, or the best with one launch, for some LLM layer on an H100 or H200.
+# (warpgroups, columns, K, CTAs an SM, predecode). Widths between the powers of two save padding,
+# and can make the last wave of tiles a full one.
 _LAYOUTS = [
     FusedLayout(*fields)
     for fields in (
@@ -37,16 +38,20 @@ _LAYOUTS = [
         (1, 32, 256, 2, True),
         (3, 32, 256, 1, True),
         (2, 32, 128, 2, False),
+        (3, 48, 256, 1, True),
         (2, 64, 256, 1, True),
         (1, 64, 128, 2, True),
         (1, 64, 256, 1, True),
         (3, 64, 128, 1, True),
         (2, 64, 128, 1, False),
         (2, 96, 128, 1, True),
+        (3, 104, 128, 1, True),
         (2, 128, 128, 1, True),
         (1, 128, 128, 2, True),
         (3, 128, 128, 1, True),
+        (2, 144, 128, 1, True),
         (2, 176, 128, 1, True),
+        (2, 208, 128, 1, True),
         (2, 256, 128, 1, True),
     )
 ]
