@@ -133,20 +133,23 @@ def _layer(model: Model, n: int, k: int) -> list[Row]:
     torch.manual_seed(0)
     loads = {(t, routing): group_sizes(model, t, routing) for t in TOKENS for routing in ROUTINGS}
     layer = _Layer(model.experts // model.ranks, n, k, [int(s.sum()) for s in loads.values()])
+    points = {}
+    with autotune() as session:
+        for key, sizes in loads.items():
+            x = torch.randn(int(sizes.sum()), k, dtype=torch.bfloat16, device="cuda")
+            points[key] = x, layer.contenders(x, sizes.cuda())
+            points[key][1]["gemm_us"][0](*layer.weights)
+    tactics = {tuned.outcome.problem.m: tuned.outcome.chosen.tactic for tuned in session.results}
     return [
-        {"tokens": tokens, "routing": routing, "n": n, "k": k, **_point(layer, sizes.cuda())}
-        for (tokens, routing), sizes in loads.items()
+        {"tokens": tokens, "routing": routing, "n": n, "k": k, "tactic": repr(tactics[len(x)])}
+        | _point(layer, x, loads[tokens, routing], contenders)
+        for (tokens, routing), (x, contenders) in points.items()
     ]
 
 
-def _point(layer: _Layer, sizes: Tensor) -> Row:
-    m, active = int(sizes.sum()), int(sizes.count_nonzero())
-    x = torch.randn(m, layer.dense.shape[2], dtype=torch.bfloat16, device="cuda")
-    contenders = layer.contenders(x, sizes)
-    with autotune() as session:
-        contenders["gemm_us"][0](*layer.weights)
-    chosen = {tuned.outcome.problem.m: tuned.outcome.chosen for tuned in session.results}[m]
-    row: Row = {"m": m, "active_experts": active, "tactic": repr(chosen.tactic)}
+def _point(layer: _Layer, x: Tensor, sizes: Tensor, contenders: dict[str, Contender]) -> Row:
+    active = int(sizes.count_nonzero())
+    row: Row = {"m": len(x), "active_experts": active}
     groups = zip(x.split(sizes.tolist()), layer.dense, strict=True)
     expected = torch.cat([rows @ weight.T for rows, weight in groups]).float()
     timer, samplers = Timer(), {}
