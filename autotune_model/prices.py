@@ -1,10 +1,12 @@
 """What a timing and a compile must be expected to save, as shares of a problem's latency."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
+from autotune_model.cost_models.arrays import Floats, numbered
 from autotune_model.cost_models.belief import Belief
 from autotune_model.cost_models.calibration import Calibration
 from autotune_model.cost_models.prior import DOUBT
@@ -15,10 +17,13 @@ EFFORTS: tuple[Effort, ...] = get_args(Effort)
 TIMING_PRICE = 0.0007
 # Timings over the allowance raise their price, and timings saved lower it, within bounds.
 TIMINGS_PER_E_FOLD = 5.0
-MAX_E_FOLDS = 3.0
+MAX_FALL, MAX_RISE = 3.0, 2.3  # In e-folds.
 SCARCE_COMPILE_PRICE = 0.01  # Added once a warm-up has made its allowance of compiles.
 MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
 MODEL_PROBLEMS = 64
+# What a kernel was expected to gain on earlier problems counts towards its compile, and fades.
+FORGONE_FADING = 0.6
+LEAST_COMPILE_SHARE = 0.2
 # With this many timings stored by earlier warm-ups, this share of the allowance is saved.
 SEASONED_TIMINGS, SEASONED_SAVING = 400, 0.3
 THOROUGH = 4.0  # Its allowances are this many times larger, and its prices smaller.
@@ -34,9 +39,9 @@ class _Allowance(NamedTuple):
 
 
 _ALLOWANCES = {
-    DOUBT["table"]: _Allowance(2.7, 24, 0.012),
+    DOUBT["table"]: _Allowance(2.7, 22, 0.014),
     DOUBT["other GPU"]: _Allowance(3.6, 26, 0.007),
-    DOUBT["roofline"]: _Allowance(7.2, 33, 0.005),
+    DOUBT["roofline"]: _Allowance(7.2, 31, 0.0055),
 }
 
 
@@ -48,12 +53,13 @@ class Prices:
         self.compiles = 0
         self._generosity = THOROUGH if effort == "thorough" else 1.0
         self._overspent_timings = 0.0
+        self._forgone: dict[str | None, float] = {}  # By compile key.
         self._calibration: Calibration | None = None
         self._allowance = _ALLOWANCES[DOUBT["roofline"]]
 
     @property
     def of_timing(self) -> float:
-        drift = min(max(self._overspent_timings / TIMINGS_PER_E_FOLD, -MAX_E_FOLDS), MAX_E_FOLDS)
+        drift = min(max(self._overspent_timings / TIMINGS_PER_E_FOLD, -MAX_FALL), MAX_RISE)
         return TIMING_PRICE * math.exp(drift) / self._generosity
 
     @property
@@ -63,6 +69,14 @@ class Prices:
         used = self.compiles / (self._allowance.compiles * math.sqrt(models))
         price = self._allowance.compile_price + SCARCE_COMPILE_PRICE * used**4
         return min(price, MAX_COMPILE_PRICE / self._generosity)
+
+    def of_compiles(self, keys: Sequence[str | None]) -> Floats:
+        """For the tactics of one problem. A compile that serves several is worth more."""
+        distinct, number = numbered(keys)
+        price = self.of_compile / np.sqrt(np.bincount(number))
+        forgone = np.array([self._forgone.get(key, 0.0) for key in distinct])
+        prices: Floats = np.maximum(price - forgone, LEAST_COMPILE_SHARE * price)[number]
+        return prices
 
     def open_problem(self, belief: Belief) -> None:
         """The less is known of the likely winners, the more the problem is allowed."""
@@ -81,6 +95,11 @@ class Prices:
         timings *= max(1.0, belief.calibration.noise_sd / ALARMING_NOISE_SD)
         self._allowance = _Allowance(timings * factor, compiles * factor, compile_price / factor)
 
-    def close_problem(self, timings: int) -> None:
+    def close_problem(self, timings: int, forgone: Mapping[str | None, float]) -> None:
+        """``forgone`` is the gain that was expected of each kernel left uncompiled."""
+        self._forgone = {
+            key: FORGONE_FADING * self._forgone.get(key, 0.0) + forgone.get(key, 0.0)
+            for key in {*self._forgone, *forgone}
+        }
         self.problems += 1
         self._overspent_timings += timings - self._allowance.timings

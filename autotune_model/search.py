@@ -23,6 +23,7 @@ __all__ = ["EFFORTS", "Bench", "Effort", "Failure", "Outcome", "Search"]
 
 MARGIN = 0.005  # A smaller win is not worth looking for, which keeps timings for the large ones.
 FIRST_PICK_AVERSION = 1.5  # To compiling for a first timing, when a compiled tactic is close.
+NOTABLE_GAIN = 0.001
 COMPILE_AHEAD = 3
 NEAR_TIE = 0.06
 MAX_TIMINGS_OF_ONE_TACTIC = 3
@@ -102,17 +103,15 @@ class Search:
         if self._deadline_s is None:
             self._deadline_s = time.monotonic() + self._budget_s
         prices = self._prices[problem.op, problem.dtype]
-        trial = Trial(self.predictor.belief(problem, candidates), candidates, bench, prices)
-        prices.open_problem(trial.belief)
+        belief = self.predictor.belief(problem, candidates)
+        prices.open_problem(belief)
+        trial = Trial(belief, candidates, bench, prices)
         while trial.is_working.any():
             if self.may_time(trial) and (step := self._next_timing(trial)):
                 prices.compiles += int(trial.needs_compile[step[0]])
                 trial.measure(*step)
             elif trial.passes_check(winner := self._leader(trial)):
-                is_blind = trial.belief.expectations.is_blind
-                chosen_timings = sum(not is_blind[timing.number] for timing in trial.timings)
-                prices.close_problem(chosen_timings)
-                self.predictor.learn(problem, trial.belief, trial.is_working)
+                self._learn_from(problem, trial, winner)
                 return trial, winner
         reasons = "; ".join(list(dict.fromkeys(trial.failures.values()))[:3])
         raise TacticFailedError(f"no tactic works for {sizes_of(problem)}: {reasons}")
@@ -126,6 +125,17 @@ class Search:
 
     def may_time(self, trial: Trial) -> bool:
         return len(trial.timings) < self._max_timings and not self._is_late()
+
+    def _learn_from(self, problem: Problem, trial: Trial, winner: int) -> None:
+        is_blind = trial.belief.expectations.is_blind
+        chosen_timings = sum(not is_blind[timing.number] for timing in trial.timings)
+        gains = trial.belief.expected_gains(winner, MARGIN)
+        passed_over = np.flatnonzero(trial.needs_compile & (gains > NOTABLE_GAIN))
+        # In rising order, so that each key is left with its best tactic's gain.
+        rising = passed_over[np.argsort(gains[passed_over])].tolist()
+        forgone = {trial.candidates[i].compile_key: float(gains[i]) for i in rising}
+        trial.prices.close_problem(chosen_timings, forgone)
+        self.predictor.learn(problem, trial.belief, trial.is_working)
 
     def _is_late(self) -> bool:
         return self._deadline_s is not None and time.monotonic() >= self._deadline_s
@@ -164,7 +174,7 @@ class Search:
         untimed = trial.untimed
         if self.effort == "exhaustive":
             return untimed[np.argsort(-gains[untimed], kind="stable")]
-        compile_price = trial.prices.of_compile * trial.needs_compile[untimed]
+        compile_price = (trial.compile_price * trial.needs_compile)[untimed]
         profit = gains[untimed] - trial.prices.of_timing - compile_price
         is_wanted = (profit > 0) | trial.belief.expectations.is_blind[untimed]
         order = np.argsort(-profit, kind="stable")

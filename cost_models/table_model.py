@@ -17,14 +17,14 @@ from autotune_model.tactics.geometry import Geometry
 
 # Each fit reads a sample, so that its cost does not grow with the table.
 FACTOR_ROWS = 1000
-FAMILY_ROWS, FAMILY_ANCHORS = 3000, 160
-KERNEL_ROWS, KERNEL_ANCHORS = 800, 80
+FAMILY_ROWS, FAMILY_ANCHORS = 3000, 192
+KERNEL_ROWS, KERNEL_ANCHORS = 800, 96
 LEAST_KERNEL_ROWS = 8
 SAMPLED_GAP = 0.3  # A row this far behind its problem's best is half as likely to be sampled.
 
 # Standard deviations of log latency.
-FAMILY_SD = 0.1
-KERNEL_SD = 0.05
+FAMILY_SD = 0.15
+KERNEL_SD = 0.07
 FACTOR_SD = 0.1
 POSITION_SD = 0.03
 NOISE_SD = 0.025
