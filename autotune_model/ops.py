@@ -47,7 +47,8 @@ def gemm_key(
 ) -> Hashable:
     """All that decides a call's tactic, and so the key of its plans."""
     gpu = current_gpu()
-    return act_fp4.shape, weight.shape, output_dtype, allowed_backends, has_bias, column_major, gpu
+    # Given the weight's shape, the activation's size tells M, and is quicker to read than a shape.
+    return act_fp4.nbytes, weight.shape, output_dtype, allowed_backends, has_bias, column_major, gpu
 
 
 def _gemm_on_gpu(
@@ -61,14 +62,14 @@ def _gemm_on_gpu(
     bias: Tensor | None = None,
     column_major: bool = False,
 ) -> Tensor:
-    tensors: tuple[Tensor, ...] = (act_fp4, weight, act_sf, weight_scale, alpha)
+    key = gemm_key(act_fp4, weight, output_dtype, allowed_backends, bias is not None, column_major)
     # The one thing that a plan's guard does not see.
     offsets = act_fp4.storage_offset() | weight.storage_offset()
     offsets |= act_sf.storage_offset() | weight_scale.storage_offset()
+    tensors: tuple[Tensor, ...] = (act_fp4, weight, act_sf, weight_scale, alpha)
     if bias is not None:
         tensors += (bias,)
         offsets |= bias.storage_offset() * bias.itemsize
-    key = gemm_key(act_fp4, weight, output_dtype, allowed_backends, bias is not None, column_major)
     for plan in PLANS.get(key, ()):
         if plan.accepts(*tensors) and not offsets % ALIGNMENT_BYTES:
             break
@@ -101,6 +102,7 @@ def _gemm_output(
     return empty_output(problem, act_fp4.device, batched=act_fp4.dim() == 3)
 
 
+@torch.no_grad()
 def _gemm_on_cpu(
     act_fp4: Tensor,
     weight: Tensor,
@@ -151,6 +153,8 @@ def _quantize_outputs(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     return packed, packed.new_empty((batch[0] if batch else 1) * nvfp4.scale_bytes(rows, k))
 
 
+# There is no backward pass, and autograd's fallback would add 0.3 us to say so.
+LIBRARY.impl("nvfp4_gemm", torch.library.fallthrough_kernel, "Autograd")
 LIBRARY.impl("nvfp4_gemm", _gemm_on_gpu, "CUDA")
 LIBRARY.impl("nvfp4_gemm", _gemm_on_cpu, "CPU")
 torch.library.register_fake("autotune_model::nvfp4_gemm", _gemm_output, lib=LIBRARY)

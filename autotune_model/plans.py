@@ -39,6 +39,8 @@ def make_plan(tensors: Sequence[Tensor], out_like: Tensor, launch: AnyLaunch) ->
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
     strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
     guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    if any(tensor.requires_grad for tensor in tensors):
+        launch = torch.no_grad()(launch)  # Some backends add the bias with torch's own ops.
     layout = (tuple(out_like.shape), out_like.stride(), out_like.dtype)
     plan = Plan(guards.check, partial(empty_strided, *layout), launch)
     index = tensors[0].get_device()

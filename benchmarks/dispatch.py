@@ -8,21 +8,26 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from autotune_model import autotune, ops, runtime
+from autotune_model.commands.demo import LLAMA_8B
 from autotune_model.plans import PLANS
 from autotune_model.runners import nvfp4
 from autotune_model.tactics.problem import Problem
-from benchmarks.live_hosts import live_flashinfer
+from benchmarks.live_hosts import LiveHost, live_flashinfer
 from benchmarks.llama_tuning import empty_caches, first_tokens, inputs_for
 
-# Small, so that the GPU keeps up with the host, and only the host's time is measured.
-PROBLEM = Problem(8, 1024, 1024)
-CALLS = 200  # Well short of filling the launch queue.
-ROUNDS = 25
+# torch.mm's host time depends on the shape: for some, cuBLAS launches two kernels.
+PROBLEMS = [
+    Problem(8, 1024, 1024),
+    *(replace(layer.problem, m=m) for layer in LLAMA_8B for m in (1, 8)),
+]
+CALLS = 100  # Well short of filling the launch queue, so the host never waits for the GPU.
+ROUNDS = 9
 MAX_TOKENS = 256
 
 
@@ -31,23 +36,38 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    inputs = inputs_for(PROBLEM)
     with empty_caches(), ExitStack() as stack:
-        with autotune(max_tokens=MAX_TOKENS):
-            ops.nvfp4_gemm(*inputs, torch.bfloat16)
-        calls = _our_calls(inputs)
-        if importlib.util.find_spec("flashinfer"):
-            host = stack.enter_context(live_flashinfer("cuda_core"))
-            host.tune([inputs])
-            calls["FlashInfer's lookup"] = lambda: host.tuner.choose_one(
-                host.op, [host.runner], host.config, inputs
-            )
-        rounds = [{name: _call_us(call) for name, call in calls.items()} for _ in range(ROUNDS)]
-        times_us = {name: statistics.median(each[name] for each in rounds) for name in calls}
-        times_us["nvfp4_gemm, first call at a new M"] = _new_m_us()
-        tactic, _ = runtime.dispatcher_for(inputs[0].device, None).choose(PROBLEM)
-    rows = [{"call": name, "host_us": us} for name, us in times_us.items()]
-    return rows, {"tactic": repr(tactic), "host_us": times_us}
+        has_rival = importlib.util.find_spec("flashinfer") is not None
+        host = stack.enter_context(live_flashinfer("cuda_core")) if has_rival else None
+        rows = [_row(problem, host) for problem in PROBLEMS]
+        new_m_us = _new_m_us(PROBLEMS[0])
+    calls = [name for name, value in rows[0].items() if isinstance(value, float)]
+    over_mm = {
+        name: [row[name] / row["torch.mm"] for row in rows] for name in calls if "gemm" in name
+    }
+    return rows, {
+        "host_us": {name: statistics.geometric_mean(row[name] for row in rows) for name in calls},
+        "over_torch_mm": {name: {"least": min(r), "most": max(r)} for name, r in over_mm.items()},
+        "first_call_at_a_new_m_us": new_m_us,
+    }
+
+
+def _row(problem: Problem, host: LiveHost | None) -> dict[str, Any]:
+    inputs = inputs_for(problem)
+    with autotune():
+        ops.nvfp4_gemm(*inputs, torch.bfloat16)
+    calls = _our_calls(inputs)
+    if host is not None:
+        host.tune([inputs])
+        calls["FlashInfer's lookup"] = partial(
+            host.tuner.choose_one, host.op, [host.runner], host.config, inputs
+        )
+    rounds = [{name: _call_us(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    tactic, _ = runtime.dispatcher_for(inputs[0].device, None).choose(problem)
+    return {
+        **{"m": problem.m, "n": problem.n, "k": problem.k, "tactic": repr(tactic)},
+        **{name: statistics.median(each[name] for each in rounds) for name in calls},
+    }
 
 
 def _our_calls(inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
@@ -76,8 +96,10 @@ def _call_us(call: Callable[[], object]) -> float:
     return 1e6 * (time.perf_counter() - start_s) / CALLS
 
 
-def _new_m_us() -> float:
-    largest = inputs_for(replace(PROBLEM, m=MAX_TOKENS))
+def _new_m_us(problem: Problem) -> float:
+    largest = inputs_for(replace(problem, m=MAX_TOKENS))
+    with autotune():
+        ops.nvfp4_gemm(*largest, torch.bfloat16)
     times_us = []
     for m in range(3, MAX_TOKENS, 6):
         inputs = first_tokens(largest, m)

@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     rig = numbered_gpu_rig(0, None)
     quarantine = Quarantine(None, rig.device.name)
-    tables = tables_without_llama()
+    tables = tables_without_llama(rig.device.name)
     # The first tune of a process also loads libraries and kernels, so it is reported apart.
     first = _tune(rig, quarantine, Options(tables=tables))
     cases = {

@@ -18,6 +18,7 @@ from autotune_model.tuning.store import Store
 from autotune_model.tuning.tuner import Options
 from autotune_model.tuning.warmup import layers_of, warm_up
 
+RECORDED_GPU = "NVIDIA H100 80GB HBM3"
 LLAMA_8B = layers_of(
     [
         LayerShape("qkv_proj", 6144, 4096),
@@ -46,26 +47,27 @@ def run(args: Namespace) -> Report:
     return replace(report, text=f"{title}\n\n{report.text}")
 
 
-def tables_without_llama() -> list[Table]:
+def tables_without_llama(device_name: str) -> list[Table]:
     shapes = {(layer.problem.n, layer.problem.k) for layer in LLAMA_8B}
     return [
         table.select([(each.problem.n, each.problem.k) not in shapes for each in table.contests])
-        for table in shipped_tables()
+        for table in shipped_tables(device_name)
     ]
 
 
 def _replay() -> Report:
     rig = RecordedRig(_recording())
     store = Store(rig.facts(), on_disk=False)
-    warmup = warm_up(rig, store, LLAMA_8B, Options(tables=tables_without_llama()), Ranks())
+    tables = tables_without_llama(RECORDED_GPU)
+    warmup = warm_up(rig, store, LLAMA_8B, Options(tables=tables), Ranks())
     return warmup_report(store.facts.device.name, warmup, rig.recording)
 
 
 def _recording() -> Recording:
     layers = {layer.problem for layer in LLAMA_8B}
-    for table in shipped_tables():
+    for table in shipped_tables(RECORDED_GPU):
         wanted = [
-            "H100" in contest.device_name and layer_of(contest.problem) in layers
+            contest.device_name == RECORDED_GPU and layer_of(contest.problem) in layers
             for contest in table.contests
         ]
         if any(wanted):

@@ -46,6 +46,13 @@ def test_gemm_is_right_and_passes_opcheck(device, problem):
     torch.library.opcheck(ops.nvfp4_gemm, arguments)
 
 
+def test_a_bias_that_is_a_parameter_gives_a_plain_output(device):
+    *arguments, bias, _ = arguments_of(Problem(5, 256, 512, form=("bias",)), device)
+    out = ops.nvfp4_gemm(*arguments, torch.nn.Parameter(bias))
+    assert not out.requires_grad
+    assert torch.equal(out, ops.nvfp4_gemm(*arguments, bias))
+
+
 def test_no_tokens_give_an_empty_output(device):
     packed, scales = ops.nvfp4_quantize(
         torch.empty(0, 64, device=device), torch.ones(1, device=device)

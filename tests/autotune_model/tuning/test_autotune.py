@@ -266,6 +266,12 @@ def test_hits_leave_memory_flat(gpu):
     assert [len(each) for each in plans.PLANS.values()] == [1]
 
 
+def test_no_backend_records_a_gradient_for_the_bias(gpu):
+    *operands, bias = nvfp4.random_operands(Problem(5, 64, 64, form=("bias",)), "cpu")
+    for each in (bias, torch.nn.Parameter(bias), bias.clone().requires_grad_()):
+        assert not ops._gemm_on_gpu(*operands, torch.bfloat16, None, each).requires_grad
+
+
 def misaligned(tensor):
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
