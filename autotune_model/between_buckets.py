@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.problem import Problem
 
 BUCKET_GAIN = 0.03  # What an extra bucket must be expected to save.
+SHORTLIST_GAP = 0.5  # In log latency. One more row of tiles changes less than this.
 FINEST_STEP = 8  # No tensor-core tile is finer.
 # With no table, a prediction must beat the winner of the bucket above by this much to replace it.
 TRUST_IN_BUCKET = 0.15
@@ -47,13 +48,17 @@ def extra_buckets(
     extra = []
     for below, above in pairwise(sorted(winners)):
         step = max((above.m - below.m) // 4, FINEST_STEP)
+        contenders: Sequence[Candidate] = ()
         for m in range(below.m + step, above.m - step + 1, step):
             problem = replace(below, m=m)
-            if not (candidates := candidates_of(problem)):
+            # One listing, cut down by the first prediction, serves the whole gap.
+            if not (contenders := contenders or candidates_of(problem)):
                 continue
-            expected = predictor.belief(problem, candidates).cautious_mean
-            is_winner = np.array([candidate.tactic in tactics for candidate in candidates])
-            if expected[is_winner].min(initial=math.inf) - expected.min() > BUCKET_GAIN:
+            expected = predictor.belief(problem, contenders).cautious_mean
+            gap = expected - expected.min()
+            is_winner = np.array([candidate.tactic in tactics for candidate in contenders])
+            if gap[is_winner].min(initial=math.inf) > BUCKET_GAIN and candidates_of(problem):
                 extra.append(problem)
-                tactics.add(candidates[int(expected.argmin())].tactic)
+                tactics.add(contenders[int(gap.argmin())].tactic)
+            contenders = list(compress(contenders, is_winner | (gap < SHORTLIST_GAP)))
     return extra

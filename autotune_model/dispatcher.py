@@ -70,7 +70,8 @@ class Dispatcher:
     @cached_property
     def _predictor(self) -> Predictor:
         # It learns nothing from this machine, so every process with these winners chooses alike.
-        return Predictor(self.rig.device, shipped_tables(), self.store.facts.timing_mode)
+        device = self.rig.device
+        return Predictor(device, shipped_tables(device.name), self.store.facts.timing_mode)
 
     def _preferences(
         self, problem: Problem, winners: Mapping[int, Winner], is_capturing: bool

@@ -39,8 +39,8 @@ class _Allowance(NamedTuple):
 
 
 _ALLOWANCES = {
-    DOUBT["table"]: _Allowance(2.7, 22, 0.014),
-    DOUBT["other GPU"]: _Allowance(3.6, 26, 0.007),
+    DOUBT["table"]: _Allowance(2.75, 26, 0.016),
+    DOUBT["other GPU"]: _Allowance(3.6, 26, 0.008),
     DOUBT["roofline"]: _Allowance(7.2, 31, 0.0055),
 }
 

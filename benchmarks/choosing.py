@@ -66,5 +66,5 @@ def _second_models(bare: Sequence[Model], first: Sequence[WarmUp]) -> list[WarmU
     for index, model in enumerate(bare):
         earlier = first[index - 1]
         stored = table_of([timing for each in earlier.outcomes for timing in each.measurements])
-        second.append(warm_up(replace(model, tables=[stored])))
+        second.append(warm_up(replace(model, tables=[replace(stored, is_search_log=True)])))
     return second

@@ -32,7 +32,7 @@ started_s = time.perf_counter()
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import read_table, shipped_tables
 from autotune_model.tactics.known_devices import known_device
-tables = [read_table(path) for path in sys.argv[1:]] or shipped_tables()
+tables = [read_table(path) for path in sys.argv[1:]] or shipped_tables("h100")
 table = next(each for each in tables if each.contests[0].problem.op == "gemm")
 rivals = [table.candidates[i] for i in table.candidate_of_row[table.contest_of_row == 0]]
 Predictor(known_device("h100"), tables).rank(table.contests[0].problem, rivals)

@@ -23,10 +23,11 @@ logger = logging.getLogger(__name__)
 # These bound the time of a decision, however long a warm-up runs.
 REMEMBERED_TIMINGS = 3000
 KEPT_FROM_A_PROBLEM = 24
-CONSULTED_TIMINGS = 160
+CONSULTED_TIMINGS, CONSULTED_BESIDE_TABLES = 160, 96
 
 LOSER_SD = 0.6  # For each unit of gap: how badly a loser loses says little about winners.
-MISLEADING_ERROR = 0.1  # Twice what the roofline alone leaves, once it has a few timings.
+# The roofline alone leaves about 0.05. Tables of this very GPU get more benefit of the doubt.
+MISLEADING_ERROR, MISLEADING_OWN_ERROR = 0.1, 0.15
 MAX_LOG_FACTOR = 2.5
 # Which tactic wins depends on M most, so it counts more in choosing the timings to consult.
 _RELEVANCE = np.array([3 if name == "m" else 1 for name in PROBLEM_LENGTHS])
@@ -56,7 +57,8 @@ class Posterior:
         offset = (self._timed.place[:, PROBLEM] - asked.place[0, PROBLEM]) * _RELEVANCE
         # Backwards, so that the newest of equally near timings are the ones consulted.
         nearest = np.argsort(np.square(offset).sum(axis=1)[::-1], kind="stable")
-        return self._conditioned(asked, len(nearest) - 1 - nearest[:CONSULTED_TIMINGS])
+        count = CONSULTED_BESIDE_TABLES if asked.table_sd.all() else CONSULTED_TIMINGS
+        return self._conditioned(asked, len(nearest) - 1 - nearest[:count])
 
     @on_one_thread
     def learn(self, belief: Belief, is_sound: Bools) -> None:
@@ -69,8 +71,9 @@ class Posterior:
         self._remember(rows_at(belief.expectations, indices[kept]), results)
         self._calibration.add_errors(belief.errors)
         self._move_towards(belief.log_factors)
-        has_tables = all(self.prior.families[i].model for i in belief.expectations.family[indices])
-        if has_tables and self._calibration.typical_error > MISLEADING_ERROR:
+        sources = {self.prior.families[i].source for i in belief.expectations.family[indices]}
+        limit = MISLEADING_OWN_ERROR if sources == {"table"} else MISLEADING_ERROR
+        if "roofline" not in sources and self._calibration.typical_error > limit:
             self._drop_tables()
 
     def was_timed(self, rows: Expectations) -> tuple[Bools, Bools]:

@@ -29,7 +29,7 @@ CONTENDER_GAP = 0.3  # Further behind in log latency, a kernel's own rows are no
 # The log latency lost with each doubling of a tactic's rank in its library's own order.
 POSITION_COST = 0.03
 # How far a tactic may differ for reasons that its geometry does not show.
-LIBRARY_SD = 0.02  # It has a tile, but the library may pick one of several kernels for that.
+LIBRARY_SD = 0.04  # It has a tile, but the library may pick one of several kernels for that.
 OPAQUE_SD = 0.06  # It has no tile.
 TWIN_SD = 0.1  # Another tactic has the very same geometry.
 

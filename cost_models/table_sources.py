@@ -18,7 +18,8 @@ from autotune_model.tactics.problem import Problem
 Source = Literal["table", "other timing mode", "other version", "other GPU", "roofline"]
 
 # A problem with fewer rows than this was searched, not swept: its losers are missing.
-SWEPT_ROWS = 20
+SWEPT_ROWS, SWEPT_ROWS_IN_SEARCH_LOG = 4, 24
+AMPLE_ROWS = 400
 
 
 class TableRows(NamedTuple):
@@ -85,7 +86,7 @@ class TableSources:
         return (
             device.sm_version != self._device.sm_version,
             # A few rows from nearby teach less than a whole table from further off.
-            sum(len(part.rows) for part in self._parts[origin]) < 20 * SWEPT_ROWS,
+            sum(len(part.rows) for part in self._parts[origin]) < AMPLE_ROWS,
             not origin.is_swept,
             origin.version != own.version,
             origin.device_name != own.device_name,
@@ -108,7 +109,8 @@ class TableSources:
         np.minimum.at(best_us, contest, latency_us)
         gap = np.log(latency_us / best_us[contest])
 
-        is_swept = (np.bincount(table.contest_of_row) >= SWEPT_ROWS).tolist()
+        least = SWEPT_ROWS_IN_SEARCH_LOG if table.is_search_log else SWEPT_ROWS
+        is_swept = (np.bincount(table.contest_of_row) >= least).tolist()
         conditions, condition = numbered(
             (each.device_name, each.timing_mode, swept)
             for each, swept in zip(table.contests, is_swept, strict=True)

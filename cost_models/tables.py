@@ -18,6 +18,7 @@ from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.tactics.candidate import Candidate, SubTactic, TimingMode
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
 
@@ -48,6 +49,7 @@ class Table:
     sub_tactic_texts: Sequence[str]  # Of each candidate, as the file spells it.
     contest_of_row: Ints
     candidate_of_row: Ints
+    is_search_log: bool = False  # Its rows are the few that searches chose to time.
 
     def __len__(self) -> int:
         return len(self.contest_of_row)
@@ -130,9 +132,20 @@ def write_rows(path: Path, rows: pa.Table) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-@cache
-def shipped_tables() -> tuple[Table, ...]:
-    return tuple(read_table(path) for path in sorted(SHIPPED_FOLDER.glob("*.parquet")))
+def shipped_tables(device_name: str | None = None) -> tuple[Table, ...]:
+    """Files are named CARD.parquet or CARD-KIND.parquet.
+
+    Given a device, other cards' tables are left unread where it has its own of that kind.
+    """
+    own_card = known_device(device_name) if device_name else None
+    paths = sorted(SHIPPED_FOLDER.glob("*.parquet"))
+    kinds = {path: path.stem.partition("-")[2] for path in paths}
+    own = [path for path in paths if own_card and known_device(path.stem.split("-")[0]) == own_card]
+    covered = {kinds[path] for path in own}
+    return tuple(_shipped(path) for path in paths if path in own or kinds[path] not in covered)
+
+
+_shipped = cache(read_table)
 
 
 def _indexed(rows: pa.Table) -> Table:

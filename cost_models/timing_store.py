@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 from uuid import uuid4
@@ -52,7 +53,9 @@ class TimingStore:
 
     def tables(self) -> list[Table]:
         rows = self._newest_rows(self._files())
-        return [table_from_rows(rows, str(self.folder))] if rows.num_rows else []
+        if not rows.num_rows:
+            return []
+        return [replace(table_from_rows(rows, str(self.folder)), is_search_log=True)]
 
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob("*.parquet"))

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     recording = read_recording(args.sweep)
-    tables = requested_tables(args)
+    tables = requested_tables(args, recording.device.name)
     predictor = Predictor(recording.device, tables, recording.timing_mode)
     started_s = time.perf_counter()
     outcomes = replay(recording, Search(predictor, args.effort, max_timings=args.max_timings))

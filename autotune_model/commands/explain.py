@@ -63,7 +63,8 @@ def run(args: Namespace) -> Report:
 def _replayed(args: Namespace) -> tuple[str, Problem, list[dict[str, Any]]]:
     recording = read_recording(args.sweep)
     problem = _recorded_problem(recording, args)
-    predictor = Predictor(recording.device, requested_tables(args), recording.timing_mode)
+    tables = requested_tables(args, recording.device.name)
+    predictor = Predictor(recording.device, tables, recording.timing_mode)
     search = Search(predictor, args.effort, max_timings=args.max_timings)
     verdicts = explain(search, problem, recording.candidates(problem), recording.bench(problem))
     rows = [
@@ -94,9 +95,9 @@ def _recorded_problem(recording: Recording, args: Namespace) -> Problem:
 def _live(args: Namespace) -> tuple[str, Problem, list[dict[str, Any]]]:
     """It saves no winner and no timing."""
     problem = Problem(args.m, args.n, args.k, args.dtype or "nvfp4")
-    tables = list(requested_tables(args))
     with gpu_rig(0, args.backends) as rig:
         facts = rig.facts()
+        tables = list(requested_tables(args, facts.device.name))
         if not (args.tables or args.no_tables):
             tables += TimingStore(settings.timings_dir(), facts.device.name).tables()
         predictor = Predictor(facts.device, tables, facts.timing_mode)

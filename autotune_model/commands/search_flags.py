@@ -25,7 +25,7 @@ def add_search_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--effort", choices=EFFORTS, default="default", help="(default: default)")
 
 
-def requested_tables(args: Namespace) -> Sequence[Table]:
+def requested_tables(args: Namespace, device_name: str) -> Sequence[Table]:
     if args.no_tables:
         return ()
-    return [read_table(path) for path in args.tables] if args.tables else shipped_tables()
+    return [read_table(path) for path in args.tables or ()] or shipped_tables(device_name)

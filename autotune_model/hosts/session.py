@@ -110,7 +110,7 @@ class Session:
         effort = effort_named(settings.host_switch())
         if (device, mode, effort) not in self._searches:
             stored = TimingStore(settings.timings_dir(), device.name).tables()
-            predictor = Predictor(device, [*shipped_tables(), *stored], mode)
+            predictor = Predictor(device, [*shipped_tables(device.name), *stored], mode)
             self._searches[device, mode, effort] = Search(predictor, effort)
         return self._searches[device, mode, effort]
 

@@ -59,7 +59,7 @@ class Tuner:
         with self.stopwatch.charging("loading"):
             tables = options.tables
             if tables is None:
-                tables = [*shipped_tables(), *self._timings.tables()]
+                tables = [*shipped_tables(facts.device.name), *self._timings.tables()]
             predictor = Predictor(facts.device, tables, facts.timing_mode)
         return Search(predictor, options.effort, options.budget_s)
 

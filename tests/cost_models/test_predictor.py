@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune_model.cost_models.predictor import Predictor
-from autotune_model.cost_models.tables import table_of
+from autotune_model.cost_models.tables import shipped_tables, table_of
 from autotune_model.evaluation import prediction_quality
 from autotune_model.replay import Recording
 from autotune_model.tactics.candidate import Candidate
@@ -122,6 +122,17 @@ def test_rows_from_elsewhere_are_labelled_and_trusted_less(column, value, proven
     exact, weak = best(model.tables), best([renamed(model.tables[0], column, value)])
     assert (exact.provenance, weak.provenance) == ("table", provenance)
     assert weak.uncertainty > 1.2 * exact.uncertainty
+
+
+def test_only_tables_that_a_card_lacks_are_borrowed():
+    def origins(device_name):
+        contests = [table.contests[0] for table in shipped_tables(device_name)]
+        return {(each.device_name, each.problem.op) for each in contests}
+
+    assert {name for name, _ in origins(H100.name)} == {H100.name}
+    assert (H100.name, "gemm") not in origins("NVIDIA H200")
+    assert {op for _, op in origins("NVIDIA H200")} == {"gemm", "grouped_gemm"}
+    assert origins("Next GPU") == origins(None) >= origins(H100.name) | origins("NVIDIA H200")
 
 
 def test_a_stored_timing_is_a_fact_only_for_the_same_kernel_version():
