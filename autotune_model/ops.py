@@ -1,6 +1,7 @@
 """Importing this registers ``torch.ops.autotune_model.*``."""
 
 from collections.abc import Hashable
+from math import gcd
 
 import torch
 from torch import Tensor
@@ -63,15 +64,19 @@ def _gemm_on_gpu(
     column_major: bool = False,
 ) -> Tensor:
     key = gemm_key(act_fp4, weight, output_dtype, allowed_backends, bias is not None, column_major)
-    # The one thing that a plan's guard does not see.
-    offsets = act_fp4.storage_offset() | weight.storage_offset()
-    offsets |= act_sf.storage_offset() | weight_scale.storage_offset()
     tensors: tuple[Tensor, ...] = (act_fp4, weight, act_sf, weight_scale, alpha)
+    # The one thing that a plan's guard does not see.
+    alignment = gcd(
+        act_fp4.storage_offset(),
+        weight.storage_offset(),
+        act_sf.storage_offset(),
+        weight_scale.storage_offset(),
+    )
     if bias is not None:
         tensors += (bias,)
-        offsets |= bias.storage_offset() * bias.itemsize
+        alignment = gcd(alignment, bias.storage_offset() * bias.itemsize)
     for plan in PLANS.get(key, ()):
-        if plan.accepts(*tensors) and not offsets % ALIGNMENT_BYTES:
+        if plan.accepts(*tensors) and not alignment % ALIGNMENT_BYTES:
             break
     else:
         problem = problem_of(

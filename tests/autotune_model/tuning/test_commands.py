@@ -8,6 +8,7 @@ import torch
 
 from autotune_model.commands import demo, gpu_job
 from autotune_model.cost_models.tables import read_table, write_table
+from autotune_model.tuning.rig import Listing
 from autotune_model.tuning.store import Store
 from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
 from tests.command_line import error_of, json_of, run, text_of
@@ -102,6 +103,20 @@ def test_collect_replaces_a_changed_kernels_rows_and_keeps_other_gpus(rig, model
     json_of("collect", *model, "--between=0", "--output", output)
     kept = [each.device_name for each in read_table(output) if each.candidate.version == "old"]
     assert kept == ["Another GPU"]
+
+
+def test_collect_draws_the_same_token_counts_between_buckets_on_every_run(rig, model, tmp_path):
+    asked = []
+    rig.listing = lambda problem: asked.append(problem) or Listing([], frozenset())
+    for _ in range(2):
+        json_of("collect", model[0], "--output", tmp_path / "table.parquet")
+    assert asked[:45] == asked[45:]
+    assert sum(problem.m.bit_count() > 1 for problem in asked[:45]) == 3 * 2
+
+
+def test_warmup_can_cover_layers_with_a_bias(rig, model):
+    errors = unfinished("warmup", *model, "--bias")["errors"]  # The recording has none.
+    assert [name.endswith(" + bias") for name in errors] == [True] * 3
 
 
 def test_collect_says_what_its_time_limit_left(rig, model, tmp_path):

@@ -62,11 +62,13 @@ def test_after_a_rank_dies_a_rerun_does_only_what_is_missing(launch, tmp_path, m
     corrupt.parent.mkdir(parents=True)
     corrupt.write_bytes(b"\x00{")
 
-    codes, (report, *others) = launch("warmup")
-    assert (codes, others) == ([0] * RANKS, [b""] * 3)
+    # Ranks 0 and 1 now take the two unfinished layers, and every tactic raises on rank 1.
+    codes, (report, *others) = launch("warmup", faults={1: "fails"})
+    assert (codes, others) == ([1, 0, 0, 0], [b""] * 3)
+    assert len(json.loads(report)["errors"]) == 1
     assert json.loads(report)["summary"]["cached"] == len(finished) == 4 + 2 + 2
     first, *rest = saved()
-    assert len(first) == 12
+    assert len(first) == 4 + 4 + 2
     assert rest == [first] * 3
     assert finished <= first
 
