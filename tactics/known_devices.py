@@ -2,8 +2,8 @@
 
 Peak rates are dense, with fp32 accumulation. For the data-centre cards and the RTX PRO 6000
 Server Edition, rates and bandwidth are the datasheet figures in NVIDIA's aiconfigurator system
-files. The other facts follow NVIDIA's architecture whitepapers and CUDA's compute capability
-table; on a live card the driver's own SM count and cache sizes replace them.
+files. The other facts are nominal, and only Hopper's were read from a card. On a live card the
+driver's own SM count and cache sizes replace them.
 """
 
 from dataclasses import replace
