@@ -178,7 +178,8 @@ class Search:
         profit = gains[untimed] - trial.prices.of_timing - compile_price
         is_wanted = (profit > 0) | trial.belief.expectations.is_blind[untimed]
         order = np.argsort(-profit, kind="stable")
-        return untimed[order[is_wanted[order]]]
+        wanted: Ints = untimed[order[is_wanted[order]]]
+        return wanted
 
     def _repeat(self, trial: Trial, gains: Floats) -> tuple[int, str] | None:
         """Repeats settle ties under a noisy timer, and now and then test whether it is one."""

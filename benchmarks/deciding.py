@@ -50,7 +50,7 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     sweep = read_table(SWEEP)
     model = next(models(sweep, sweep))
     recording = Recording(model.sweep)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for copies, has_tables in product((1, 9), (True, False)):
         predictor = Predictor(recording.device, model.tables if has_tables else ())
         case = f"deciding, {'with' if has_tables else 'no'} tables"

@@ -107,7 +107,7 @@ def with_opaque_libraries(model: Model) -> Model:
     return Model(sweep, tables)
 
 
-def one_line(figures: dict[str, float]) -> str:
+def one_line(figures: dict[str, Any]) -> str:
     return (
         "{timings:.2f} timings, regret {mean_regret_pct:.2f} / {p95_regret_pct:.1f} / "
         "{worst_regret_pct:.1f} %, {tactics_compiled:.1f} tactics compiled "

@@ -34,8 +34,8 @@ class NvHeuristics:
         """One tactic of each tile and cluster comes before any repeat, which serves it best."""
         seen: Counter[tuple[int | None, ...]] = Counter()
         repeats = {}
-        # Of 25 ways to treat swizzle, raster order and stages, this did best: estimate without
-        # the first two, and break the ties for no swizzle and raster along M.
+        # Of the ways tried to treat swizzle, raster order and stages, this did best:
+        # estimate without the first two, and break the ties for no swizzle and raster along M.
         plain_first = sorted(
             candidates, key=lambda c: (c.geometry.swizzle, not c.geometry.raster_m)
         )

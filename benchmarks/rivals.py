@@ -53,7 +53,7 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
 def _curves(sweep: Table, seed: int, rivals: dict[str, evaluation.Ranker]) -> Curves:
     tabled, bare = list(models(sweep, sweep, seed)), list(models(sweep, None, seed))
     recordings = [Recording(model.sweep) for model in bare]
-    rankers = rivals | {
+    rankers: dict[str, evaluation.Ranker] = rivals | {
         "best on average": _BestOnAverage(tabled),
         "random order": evaluation.random_order,
     }

@@ -103,8 +103,9 @@ class Posterior:
         weights, gains = solved[:, 0], solved[:, 1:]
 
         def covariance_with(index: int) -> Floats:
-            before: Floats = covariance.between(slice(count + index, count + index + 1), new)[0]
-            return before - gains[:, index] @ across
+            before = covariance.between(slice(count + index, count + index + 1), new)[0]
+            after: Floats = before - gains[:, index] @ across
+            return after
 
         families = enumerate(self.prior.families)
         return Belief(
