@@ -62,28 +62,34 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     start_s = time.perf_counter()
     audited = audit(rig, quarantine, picks)
     sweep_s = time.perf_counter() - start_s
+    between = _between_buckets(rig, quarantine, first, tables)
     summary: dict[str, Any] = {
         "table_rows": sum(map(len, tables)),
         "full_sweep": {"timings": _sweep_size(audited), "wall_s": sweep_s},
         "first_tune": {"wall_s": first.wall_s, "seconds": dict(first.tuner.stopwatch.seconds)},
         **{case: _summary(tunes, audited) for case, tunes in cases.items() if tunes},
-        "regret_percent_between_buckets": _between_buckets(rig, quarantine, first, tables),
+        "regret_percent_between_buckets": {
+            case: _regret([row["regret"] for row in rows]) for case, rows in between.items()
+        },
     }
     rows = [
-        {
-            "case": case,
-            "tune": number,
-            **asdict(problem),
-            "chosen": repr(tune.pick(problem)),
-            "best": repr(audited[problem].best),
-            "best_us": audited[problem].retimed_us[audited[problem].best],
-            "regret": audited[problem].regret(tune.pick(problem)),
-        }
+        {"tune": number, **_row(case, problem, tune.pick(problem), audited[problem])}
         for case, tunes in cases.items()
         for number, tune in enumerate(tunes)
         for problem in BUCKETS
     ]
-    return rows, summary
+    return [*rows, *(row for each in between.values() for row in each)], summary
+
+
+def _row(case: str, problem: Problem, pick: Tactic, audited: Audited) -> dict[str, Any]:
+    return {
+        "case": case,
+        **asdict(problem),
+        "chosen": repr(pick),
+        "best": repr(audited.best),
+        "best_us": audited.retimed_us[audited.best],
+        "regret": audited.regret(pick),
+    }
 
 
 def _tune(rig: LiveRig, quarantine: Quarantine, options: Options) -> Tune:
@@ -97,7 +103,7 @@ def _tune(rig: LiveRig, quarantine: Quarantine, options: Options) -> Tune:
 
 def _between_buckets(
     rig: LiveRig, quarantine: Quarantine, tune: Tune, tables: Sequence[Table]
-) -> dict[str, dict[str, float]]:
+) -> dict[str, list[dict[str, Any]]]:
     """What the op serves after that tune, beside the winner of the power of two below."""
     server = dispatcher.Dispatcher(torch.device("cuda", 0), None)
     server.store = tune.tuner.store
@@ -108,7 +114,7 @@ def _between_buckets(
         }
     audited = audit(rig, quarantine, picks)
     return {
-        name: _regret([audited[each].regret(picks[each][column]) for each in BETWEEN])
+        name: [_row(name, each, picks[each][column], audited[each]) for each in BETWEEN]
         for column, name in enumerate(("served", "rounding down"))
     }
 
