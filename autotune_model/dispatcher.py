@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -11,6 +12,7 @@ from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import shipped_tables
 from autotune_model.runners import first_use
 from autotune_model.runners.base import UnsupportedError
+from autotune_model.runners.unified import backend_runner
 from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import TacticFailedError
@@ -35,7 +37,6 @@ class Dispatcher:
         self.store = Store(self.rig.facts())
         self.misses: set[Problem] = set()
         self._ready_layers: set[Problem] = set()
-        self._descriptions: dict[Winner, Candidate] = {}
         self._warned_layers: set[Problem] = set()
 
     def choose(self, problem: Problem) -> tuple[Tactic, AnyLaunch]:
@@ -94,10 +95,9 @@ class Dispatcher:
     ) -> Iterator[Tactic]:
         """The layer's winners, which are loaded and checked, from the best predicted at this M."""
         tuned_at = {m: (winner.tactic, winner.latency_us) for m, winner in sorted(winners.items())}
-        described = {winners[m].tactic: self._described(winners[m]) for m in tuned_at}
         remaining = [
             candidate
-            for candidate in self.store.quarantine.admitted(problem, [*described.values()])
+            for candidate in self.store.quarantine.admitted(problem, self._listed(problem, winners))
             if not is_capturing or self._is_checked(problem, candidate.tactic)
         ]
         while remaining:
@@ -105,13 +105,15 @@ class Dispatcher:
             remaining.remove(chosen)
             yield chosen.tactic
 
-    def _described(self, winner: Winner) -> Candidate:
-        """Listing tactics at each new M would cost a request more than the choice itself."""
-        if winner not in self._descriptions:
-            listed = self.rig.runner.candidates(winner.problem, self.rig.device)
-            matches = (each for each in listed if each.tactic == winner.tactic)
-            self._descriptions[winner] = next(matches, Candidate(*winner.tactic))
-        return self._descriptions[winner]
+    def _listed(self, problem: Problem, winners: Mapping[int, Winner]) -> list[Candidate]:
+        """The winners that their runners offer at this M. Tables say nothing of others there."""
+        tactics = {winner.tactic for winner in winners.values()}
+        listed: list[Candidate] = []
+        # Only the winners' backends, as a request is waiting.
+        for backend in sorted({backend for backend, _ in tactics}):
+            with suppress(UnsupportedError):
+                listed += backend_runner(backend).candidates(problem, self.rig.device)
+        return [candidate for candidate in listed if candidate.tactic in tactics]
 
     def _predicted(self, problem: Problem, is_capturing: bool) -> Iterator[Tactic]:
         """The compiled tactics, best first, and then those that need compiling."""

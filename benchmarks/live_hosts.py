@@ -87,7 +87,7 @@ def live_trtllm(line="2026"):
             host.autotuner.AutoTuner.get(),
             host.autotuner.autotune,
             "trtllm::nvfp4_gemm::gemm",
-            NVFP4GemmUnifiedRunner(0, torch.bfloat16, None),
+            NVFP4GemmUnifiedRunner(0, torch.bfloat16, "cutlass,cublaslt,cutedsl,cuda_core"),
             simulated.tuning_config,
         )
 

@@ -70,6 +70,22 @@ def test_every_m_is_served_by_a_valid_tactic(gpu):
     assert [problem.m for problem in autotune_model.misses()] == [33, 129, 600]
 
 
+def test_a_winner_is_not_served_where_its_runner_would_not_list_it(gpu, monkeypatch):
+    tune(gpu, 64)
+    usual, candidates = gpu.served(27), gpu.candidates
+    gpu.restart()
+    monkeypatch.setattr(
+        gpu,
+        "candidates",
+        lambda problem, device: [
+            each
+            for each in candidates(problem, device)
+            if (problem.m, each.sub_tactic) != (27, usual)
+        ],
+    )
+    assert gpu.served(27) != usual
+
+
 def test_the_first_call_readies_every_bucket_of_its_layer(gpu):
     tune(gpu, 128)
     gpu.restart()
