@@ -70,26 +70,12 @@ def _fused_tactics() -> Iterator[tuple[FusedTactic, Candidate]]:
         tile_n, tile_m = (layout.tile_rows, layout.tile_columns)[:: 1 if swap_ab else -1]
         name = ("wgmma", (tile_m, tile_n, layout.tile_k), swap_ab, layout.predecode)
         for split_k in range(1, 1 + (MAX_SPLIT_K if layout.can_split_k else 1)):
-            geometry = Geometry(
-                tile_m=tile_m,
-                tile_n=tile_n,
-                tile_k=layout.tile_k,
-                cluster_m=1,
-                cluster_n=1,
-                cluster_k=split_k,
-                split_k=split_k,
-                stages=layout.stages,
-                warps=layout.threads // 32,
-                swap_ab=swap_ab,
-                persistent=split_k == 1,
-                tensor_cores=True,
-                predecode_act=layout.predecode and swap_ab,
-                predecode_weight=layout.predecode and not swap_ab,
-            )
+            tactic = FusedTactic(layout, swap_ab, split_k)
+            geometry = tactic.geometry()
             candidate = Candidate(
                 "cutedsl", (*name, split_k), geometry, _FAMILY, VERSION, str(name)
             )
-            yield FusedTactic(layout, swap_ab, split_k), candidate
+            yield tactic, candidate
 
 
 def _warp_mma_tactics() -> Iterator[tuple[DirectTactic, Candidate]]:

@@ -14,6 +14,7 @@ from autotune_model.runners.live_device import empty_strided, raw_stream
 from autotune_model.runners.nvfp4 import scale_bytes
 from autotune_model.runners.operands import OUTPUT_DTYPES
 from autotune_model.tactics.device import Device
+from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 
 
@@ -30,6 +31,26 @@ class FusedTactic(NamedTuple):
     def spec(self, arch: str, ragged: bool, output_dtype: str, column_major: bool) -> KernelSpec:
         parameters = (tuple(self.layout), ragged, output_dtype, self._rows_adjacent(column_major))
         return KernelSpec("autotune_model.runners.kernels.fused_dense", arch, parameters)
+
+    def geometry(self) -> Geometry:
+        layout, swap_ab, split_k = self
+        tile_n, tile_m = (layout.tile_rows, layout.tile_columns)[:: 1 if swap_ab else -1]
+        return Geometry(
+            tile_m=tile_m,
+            tile_n=tile_n,
+            tile_k=layout.tile_k,
+            cluster_m=1,
+            cluster_n=1,
+            cluster_k=split_k,
+            split_k=split_k,
+            stages=layout.stages,
+            warps=layout.threads // 32,
+            swap_ab=swap_ab,
+            persistent=split_k == 1,
+            tensor_cores=True,
+            predecode_act=layout.predecode and swap_ab,
+            predecode_weight=layout.predecode and not swap_ab,
+        )
 
     def tiles(self, problem: Problem) -> int:
         return self._tiles(problem.groups, *self._rows_and_columns(problem))

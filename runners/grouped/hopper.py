@@ -13,7 +13,7 @@ import torch
 
 from autotune_model.runners.base import MAX_SCRATCH_BYTES, Runner, UnsupportedError
 from autotune_model.runners.direct_launch import is_ragged
-from autotune_model.runners.fused_launch import decoded_row_bytes
+from autotune_model.runners.fused_launch import FusedTactic, decoded_row_bytes
 from autotune_model.runners.grouped.glu import GLUS
 from autotune_model.runners.grouped.operands import GroupedLaunch, check_prob_form, why_invalid
 from autotune_model.runners.kernel_cache import Kernel, kernel_cache
@@ -24,7 +24,6 @@ from autotune_model.runners.live_device import raw_stream
 from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.grouped_form import GroupedForm, form_of
 from autotune_model.tactics.problem import Problem
 
@@ -195,23 +194,7 @@ def _candidates(problem: Problem, sm_count: int) -> tuple[Candidate, ...]:
 
 @cache
 def _candidate(tactic: _Tactic, form: GroupedForm, split_k: int, ragged: bool) -> Candidate:
-    layout = tactic.layout_for(_epilogue(form))
-    geometry = Geometry(
-        tile_m=layout.tile_columns,
-        tile_n=layout.tile_rows,
-        tile_k=layout.tile_k,
-        cluster_m=1,
-        cluster_n=1,
-        cluster_k=split_k,
-        split_k=split_k,
-        stages=layout.stages,
-        warps=layout.threads // 32,
-        swap_ab=True,
-        persistent=split_k == 1,
-        tensor_cores=True,
-        predecode_act=layout.predecode,
-        predecode_weight=False,
-    )
+    geometry = FusedTactic(tactic.layout_for(_epilogue(form)), True, split_k).geometry()
     compile_key = str((tactic.name, _epilogue(form), form.has_prob, ragged))
     return Candidate("cutedsl", tactic.name, geometry, _FAMILY, VERSION, compile_key)
 
