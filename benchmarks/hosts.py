@@ -40,10 +40,13 @@ def run(args):
 def _race(host, job, contestants):
     llama_tuning.load_every_kernel(host.runner)
     rehearsal = llama_tuning.first_tokens(llama_tuning.inputs_for(llama_tuning.REHEARSAL), 1)
-    _tune(host, [rehearsal], [])
+    _, timings = tune(host, [rehearsal], [])
+    # After an error the plugin leaves the host to sweep, and each contestant would take minutes.
+    if len(timings) >= len(host.runner.get_valid_tactics(rehearsal, None)):
+        raise RuntimeError("The plugin skipped no tactic: see its warning")
     results, picks, timing_rows = {}, {}, []
     for name, files in contestants.items():
-        seconds, timings = _tune(host, job.layers, files)
+        seconds, timings = tune(host, job.layers, files)
         results[name] = {"seconds": seconds, "timings": len(timings)}
         picks[name] = {problem: host.choose(job.inputs(problem)) for problem in job.problems}
         assert -1 not in picks[name].values(), f"{name} left a problem untuned"
@@ -64,10 +67,10 @@ def _race(host, job, contestants):
     return rows + timing_rows, {"tactics_a_problem": tactics, **results}
 
 
-def _tune(host, layers, table_files):
+def tune(host, layers, table_files):
     """With the plugin and those tables, or without the plugin if they are None."""
 
-    def read_tables():
+    def read_tables(device_name):
         return tuple(map(tables.read_table, table_files))
 
     with (
