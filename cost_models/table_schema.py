@@ -5,7 +5,7 @@ which would double the time and memory of loading. So values travel as buffers a
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn, get_args
 
@@ -60,10 +60,17 @@ def rows_of(measurements: Sequence[Measurement]) -> pa.Table:
     if not measurements:
         return pa.Table.from_batches([], SCHEMA)
     try:
-        lines = "\n".join(json.dumps(_row(each), allow_nan=False) for each in measurements)
+        return arrow_from_dicts([_row(each) for each in measurements], SCHEMA)
     except ValueError:
         raise InputError("a measurement's latency_us, samples or compile_s is not finite") from None
-    options = arrow_json.ParseOptions(explicit_schema=SCHEMA)
+
+
+def arrow_from_dicts(
+    rows: Sequence[Mapping[str, object]], schema: pa.Schema | None = None
+) -> pa.Table:
+    """Raises ValueError for a number that is not finite."""
+    lines = "\n".join(json.dumps(row, allow_nan=False) for row in rows)
+    options = arrow_json.ParseOptions(explicit_schema=schema)
     return arrow_json.read_json(pa.BufferReader(lines.encode()), parse_options=options)
 
 

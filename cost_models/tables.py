@@ -4,7 +4,7 @@ import ast
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -140,9 +140,13 @@ def shipped_tables(device_name: str | None = None) -> tuple[Table, ...]:
     own_card = known_device(device_name) if device_name else None
     paths = sorted(SHIPPED_FOLDER.glob("*.parquet"))
     kinds = {path: path.stem.partition("-")[2] for path in paths}
-    own = [path for path in paths if own_card and known_device(path.stem.split("-")[0]) == own_card]
+    own = [path for path in paths if own_card and known_device(shipped_card(path)) == own_card]
     covered = {kinds[path] for path in own}
     return tuple(_shipped(path) for path in paths if path in own or kinds[path] not in covered)
+
+
+def shipped_card(path: Path) -> str:
+    return path.stem.partition("-")[0]
 
 
 _shipped = cache(read_table)
@@ -211,6 +215,7 @@ def _candidate(values: dict[str, Any], has_compile_keys: bool) -> Candidate:
     return Candidate(backend, sub_tactic, Geometry(**geometry), family, version, compile_key)
 
 
+@lru_cache(maxsize=4096)  # Many candidates differ only in their geometry.
 def _parsed(text: str) -> SubTactic:
     """Text that is not a hashable literal still names a tactic."""
     try:

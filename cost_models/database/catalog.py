@@ -19,7 +19,7 @@ from autotune_model.cost_models.database.rows import (
     read_any,
     read_published,
 )
-from autotune_model.cost_models.tables import SHIPPED_FOLDER
+from autotune_model.cost_models.tables import SHIPPED_FOLDER, shipped_card
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device
 
@@ -98,9 +98,19 @@ class Catalog:
 
         return self._once.get(key, read)
 
-    def _loose(self) -> list[tuple[TableKey, pa.Table]]:
-        files = self._loose_files
-        return self._once.get("loose", lambda: [part for file in files for part in read_any(file)])
+    def _loose(self, card: str | None = None) -> list[tuple[TableKey, pa.Table]]:
+        """A shipped file is named after its card, so it need not be read for another."""
+        return [
+            part
+            for file in self._loose_files
+            if card is None
+            or file.parent != SHIPPED_FOLDER
+            or card_name(shipped_card(file)) == card
+            for part in self._file_parts(file)
+        ]
+
+    def _file_parts(self, file: Path) -> list[tuple[TableKey, pa.Table]]:
+        return self._once.get(file, lambda: list(read_any(file)))
 
     def _card(self, name: str) -> Card:
         facts: dict[str, float] = {}
@@ -112,7 +122,7 @@ class Catalog:
                 for path in sorted(folder.glob(f"{op}/*/*/{op}_perf.parquet")):
                     key = TableKey(name, path.parent.parent.name, path.parent.name, op)
                     tables.setdefault(key, []).append(path)
-        for key, rows in self._loose():
+        for key, rows in self._loose(name):
             if key.card == name:
                 tables.setdefault(key, []).append(rows)
         facts = facts or _datasheet_facts(name)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.database.answers import EXTRAPOLATED, INTERPOLATED, MEASURED
 from autotune_model.cost_models.database.operators import GEMM, Operator, Rates, Sizes
+from autotune_model.cost_models.table_schema import numpy_of
 from autotune_model.tactics.errors import InputError
 
 MAX_SITES = 4000
@@ -22,7 +23,7 @@ class Grid:
 
     def __init__(self, label: str, operator: Operator, rows: pa.Table, rates: Rates) -> None:
         self.label, self.operator, self.rates, self.table = label, operator, rates, rows
-        sizes = np.array([rows[name].to_numpy() for name in operator.columns])
+        sizes = np.array([numpy_of(rows[name]) for name in operator.columns])
         order = _walk_order(sizes)
         sizes = sizes[:, order]
         first_of_site, site_of_row = np.unique(_first_rows(sizes[1:]), return_inverse=True)
@@ -42,7 +43,7 @@ class Grid:
         self.is_measured = self.row >= 0
         self.sizes = (self.tokens, *self.sites[:, :, None])
         self.speed_of_light_ms: Floats = operator.speed_of_light_ms(self.sizes, rates)
-        stored_ms = np.where(self.is_measured, rows["latency"].to_numpy()[self.row], np.nan)
+        stored_ms = np.where(self.is_measured, numpy_of(rows["latency"])[self.row], np.nan)
         floor_ms = self.speed_of_light_ms if operator is GEMM else 0
         self.latency_ms: Floats = np.maximum(stored_ms, floor_ms)
         self.first_tokens: Floats = np.where(self.is_measured, self.tokens, np.inf).min(axis=1)
@@ -54,7 +55,7 @@ class Grid:
     def kernel_sources(self) -> list[str]:
         encoded = self.table["kernel_source"].combine_chunks().dictionary_encode()
         names = encoded.dictionary.to_pylist()
-        return [names[index] for index in encoded.indices.to_numpy().tolist()]
+        return [names[index] for index in numpy_of(encoded.indices).tolist()]
 
     def filled(self, values: Floats) -> Floats:
         """Each curve with its gaps filled by straight lines, and its ends held."""

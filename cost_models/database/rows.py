@@ -12,7 +12,12 @@ import pyarrow.parquet as pq
 
 from autotune_model.cost_models.database.answers import CorruptTableError
 from autotune_model.cost_models.database.operators import GEMM, MOE, OPERATORS, Operator
-from autotune_model.cost_models.table_schema import MAX_DIMENSION
+from autotune_model.cost_models.table_schema import (
+    MAX_DIMENSION,
+    arrow_from_dicts,
+    arrow_of,
+    numpy_of,
+)
 from autotune_model.cost_models.tables import MAX_ROWS, Table, read_table
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device
@@ -57,17 +62,17 @@ def read_published(path: Path, operator: Operator, extra: tuple[str, ...] = ()) 
             raise CorruptTableError(f"{path}: missing column {', '.join(missing)}")
         rows = file.read(list(types), use_threads=False).cast(pa.schema(types))
     for name in types:
-        lowest = 1 if name in sizes else 0
         column = rows[name]
-        is_sound = column.is_valid().to_numpy()
-        if name not in labels:
-            is_sound = (column.to_numpy() >= lowest) & (column.to_numpy() <= MAX_DIMENSION)
+        is_sound = numpy_of(column.is_valid().cast(pa.int8())) > 0
+        if name not in labels and is_sound.all():
+            values = numpy_of(column)
+            is_sound = (values >= (1 if name in sizes else 0)) & (values <= MAX_DIMENSION)
         if not is_sound.all():
             row = int(is_sound.argmin())
             raise CorruptTableError(f"{path}, row {row + 1}: {name} is {column[row].as_py()}")
     if operator is MOE:
         is_nongated = pc.match_substring(rows["kernel_source"], "nongated")
-        rows = rows.append_column("matrices", pc.if_else(is_nongated, 2, 3))
+        rows = rows.append_column("matrices", arrow_of(3 - numpy_of(is_nongated.cast(pa.int64()))))
     return rows.rename_columns(["dtype" if name == dtype else name for name in rows.column_names])
 
 
@@ -107,12 +112,13 @@ def fastest_tactics(table: Table) -> Iterator[tuple[TableKey, pa.Table]]:
         key = TableKey(card_name(device_name), OUR_BACKEND, OUR_VERSION, operator.name)
         names = (*operator.columns, *LABELS, "latency")
         found.setdefault(key, []).append(dict(zip(names, values, strict=True)))
-    return ((key, pa.Table.from_pylist(rows)) for key, rows in found.items())
+    return ((key, arrow_from_dicts(rows)) for key, rows in found.items())
 
 
 def rows_where(rows: pa.Table, labels: dict[str, str]) -> pa.Table:
-    for name, value in labels.items():
-        rows = rows.filter(pc.equal(rows[name], value))
+    wanted = arrow_from_dicts([labels], pa.schema(dict.fromkeys(labels, pa.string())))
+    for name in labels:
+        rows = rows.filter(pc.equal(rows[name], wanted[name][0]))
     return rows
 
 
