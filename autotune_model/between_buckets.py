@@ -1,9 +1,9 @@
 """Token counts between the tuned buckets: which tactic serves them, and which deserve a bucket."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
-from itertools import compress, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.problem import Problem
 
 BUCKET_GAIN = 0.03  # What an extra bucket must be expected to save.
-SHORTLIST_GAP = 0.5  # In log latency. One more row of tiles changes less than this.
+HOPELESS_GAP = 0.4  # In log latency, behind the winner.
 FINEST_STEP = 8  # No tensor-core tile is finer.
 # With no table, a prediction must beat the winner of the bucket above by this much to replace it.
 TRUST_IN_BUCKET = 0.15
@@ -42,23 +42,27 @@ def extra_buckets(
     predictor: Predictor,
     winners: Mapping[Problem, Tactic],
     candidates_of: Callable[[Problem], Sequence[Candidate]],
+    hopeless: Mapping[Problem, Set[Tactic]],
 ) -> list[Problem]:
-    """Problems at the quarters between one layer's buckets, where a new tactic should win."""
+    """Problems at the quarters between one layer's buckets, where a new tactic should win.
+
+    A tactic that was ``hopeless`` at the buckets on both sides is not asked about.
+    """
     tactics = set(winners.values())
     extra = []
     for below, above in pairwise(sorted(winners)):
         step = max((above.m - below.m) // 4, FINEST_STEP)
-        contenders: Sequence[Candidate] = ()
-        for m in range(below.m + step, above.m - step + 1, step):
-            problem = replace(below, m=m)
-            # One listing, cut down by the first prediction, serves the whole gap.
-            if not (contenders := contenders or candidates_of(problem)):
-                continue
-            expected = predictor.belief(problem, contenders).cautious_mean
-            gap = expected - expected.min()
+        probes = [replace(below, m=m) for m in range(below.m + step, above.m - step + 1, step)]
+        left_out = hopeless.get(below, frozenset()) & hopeless.get(above, frozenset())
+        # One listing serves the whole gap.
+        listed = next(filter(None, map(candidates_of, probes)), ())
+        contenders = [each for each in listed if each.tactic not in left_out]
+        if not contenders:
+            continue
+        for problem, expected in zip(probes, predictor.compare(probes, contenders), strict=True):
             is_winner = np.array([candidate.tactic in tactics for candidate in contenders])
-            if gap[is_winner].min(initial=math.inf) > BUCKET_GAIN and candidates_of(problem):
+            gain = expected[is_winner].min(initial=math.inf) - expected.min()
+            if gain > BUCKET_GAIN and candidates_of(problem):
                 extra.append(problem)
-                tactics.add(contenders[int(gap.argmin())].tactic)
-            contenders = list(compress(contenders, is_winner | (gap < SHORTLIST_GAP)))
+                tactics.add(contenders[int(expected.argmin())].tactic)
     return extra

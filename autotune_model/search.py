@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune_model.between_buckets import extra_buckets
+from autotune_model.between_buckets import HOPELESS_GAP, extra_buckets
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.prices import EFFORTS, Effort, Prices
-from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem, sizes_of
@@ -69,6 +69,7 @@ class Search:
         self.predictor = predictor
         self.effort = effort
         self._prices: dict[tuple[str, str], Prices] = defaultdict(lambda: Prices(effort))
+        self._hopeless: dict[Problem, set[Tactic]] = {}
         self._budget_s = math.inf if budget_s is None else budget_s
         self._deadline_s: float | None = None
         self._max_timings = math.inf if max_timings is None else max_timings
@@ -121,7 +122,7 @@ class Search:
     ) -> list[Problem]:
         """Problems between one layer's tuned buckets, where a new tactic should win."""
         winners = {outcome.problem: outcome.chosen.tactic for outcome in outcomes}
-        return extra_buckets(self.predictor, winners, candidates_of)
+        return extra_buckets(self.predictor, winners, candidates_of, self._hopeless)
 
     def may_time(self, trial: Trial) -> bool:
         return len(trial.timings) < self._max_timings and not self._is_late()
@@ -135,6 +136,8 @@ class Search:
         rising = passed_over[np.argsort(gains[passed_over])].tolist()
         forgone = {trial.candidates[i].compile_key: float(gains[i]) for i in rising}
         trial.prices.close_problem(chosen_timings, forgone)
+        behind = np.flatnonzero(trial.belief.mean > trial.belief.mean[winner] + HOPELESS_GAP)
+        self._hopeless[problem] = {trial.candidates[i].tactic for i in behind.tolist()}
         self.predictor.learn(problem, trial.belief, trial.is_working)
 
     def _is_late(self) -> bool:

@@ -35,7 +35,7 @@ def _blas() -> Any:
 
 
 def rows_at(columns: Columns, rows: Ints | slice) -> Columns:
-    return type(columns)(*(column[rows] for column in columns))
+    return type(columns)(*[column[rows] for column in columns])
 
 
 def stacked(top: Columns, bottom: Columns) -> Columns:
@@ -50,5 +50,5 @@ def number_of(key: Key, numbers: dict[Key, int]) -> int:
 def numbered(keys: Iterable[Key]) -> tuple[list[Key], Ints]:
     """The distinct keys, and the number of each given key among them."""
     numbers: dict[Key, int] = {}
-    number_of_each = [number_of(key, numbers) for key in keys]
+    number_of_each = [numbers.setdefault(key, len(numbers)) for key in keys]
     return list(numbers), np.array(number_of_each, dtype=np.int64)

@@ -4,7 +4,7 @@ import numpy as np
 
 from autotune_model.cost_models import roofline
 from autotune_model.cost_models.arrays import Floats
-from autotune_model.cost_models.features import GEOMETRY, PROBLEM, similarity
+from autotune_model.cost_models.features import GEOMETRY, PROBLEM, Space
 from autotune_model.cost_models.prior import Expectations
 
 # How far each cost's log factor may be off: for a whole family, and for one kernel within it.
@@ -57,9 +57,11 @@ class Covariance:
         self._of_family = np.hstack([slopes * FAMILY_SD, hints * doubt])
         self._of_kernel = slopes * KERNEL_SD
         self._local_sd = (LOCAL_SD + SM_LOCAL_SD * sm_share) * rows.doubt
-        self._problem = rows.place[:, PROBLEM] * PROBLEM_ZOOM
-        self._geometry = rows.place[:, GEOMETRY] * GEOMETRY_ZOOM
-        self._place = np.hstack([rows.place, shares])
+        self._problem = Space(rows.place[:, PROBLEM] * PROBLEM_ZOOM)
+        self._geometry = Space(rows.place[:, GEOMETRY] * GEOMETRY_ZOOM)
+        self._place = Space(np.hstack([rows.place, shares]))
+        self._has_tables = rows.table_sd.any()
+        self._is_one_family = (rows.family == rows.family[0]).all()
         local_variance = self._local_sd**2 + rows.table_sd**2
         self._own = OWN_SD**2 + OWN_SHARE**2 * local_variance + rows.hidden_sd**2 / 4
         self.variance: Floats = (
@@ -70,33 +72,40 @@ class Covariance:
 
     def between(self, a: slice, b: slice) -> Floats:
         rows = self._rows
-        factors = self._of_family[a] @ self._of_family[b].T
-        problem = similarity(self._problem[a], self._problem[b])
-        near = similarity(self._place[a], self._place[b])
+        problem = self._problem.similarity(a, b)
+        near = self._place.similarity(a, b)
 
-        result = similarity(self._geometry[a], self._geometry[b])
+        result = self._geometry.similarity(a, b)
         result *= self._of_kernel[a] @ self._of_kernel[b].T
-        result += np.outer(self._local_sd[a], self._local_sd[b]) * near
-        if rows.table_sd.any():
+        result += self._local_sd[a, None] * self._local_sd[b] * near
+        if self._has_tables:
             near *= near  # Tables have explained the smooth part, so what is left is rougher.
             near *= near
-            result += np.outer(rows.table_sd[a], rows.table_sd[b]) * near
-        i, j = np.nonzero(rows.identity[a][:, None] == rows.identity[b])
-        is_same_point = (problem[i, j] > 1 - 1e-9) & (rows.position[a][i] == rows.position[b][j])
-        result[i, j] += rows.hidden_sd[a][i] * rows.hidden_sd[b][j] * problem[i, j]
-        result[i, j] += np.sqrt(self._own[a][i] * self._own[b][j]) * is_same_point
+            near *= rows.table_sd[a, None] * rows.table_sd[b]
+            result += near
+        same_kernel = np.flatnonzero(rows.identity[a, None] == rows.identity[b])
+        i, j = np.divmod(same_kernel, result.shape[1])
+        alike = problem.take(same_kernel)
+        is_same_point = (alike > 1 - 1e-9) & (rows.position[a][i] == rows.position[b][j])
+        own = np.sqrt(self._own[a][i] * self._own[b][j]) * is_same_point
+        result[i, j] += rows.hidden_sd[a][i] * rows.hidden_sd[b][j] * alike + own
 
+        factors = self._of_family[a] @ self._of_family[b].T
         problem *= PROBLEM_SD**2
-        result += (1 - SHARED_BY_FAMILIES) * factors + problem / 4
-        result *= rows.family[a][:, None] == rows.family[b]
-        result += SHARED_BY_FAMILIES * factors + problem
-        return result
+        result += factors
+        result += 1.25 * problem
+        if self._is_one_family:
+            return result
+        factors *= SHARED_BY_FAMILIES
+        factors += problem
+        return np.where(rows.family[a, None] == rows.family[b], result, factors)
 
-    def log_factors(self, weights: Floats, family: int, doubt: float) -> Floats:
-        """A family's expected log factors, given the posterior's weights on the first rows."""
+    def log_factors(self, weights: Floats, doubts: Floats) -> Floats:
+        """Each family's expected log factors, given the posterior's weights on the first rows."""
         timed = slice(len(weights))
-        coupling = np.where(self._rows.family[timed] == family, 1, SHARED_BY_FAMILIES)
+        is_own = self._rows.family[timed] == np.arange(len(doubts))[:, None]
+        coupling = np.where(is_own, 1, SHARED_BY_FAMILIES)
         factors = (coupling * weights) @ self._of_family[timed, : len(FAMILY_SD)] * FAMILY_SD
-        of_costs: Floats = factors[:-1]
-        of_costs[roofline.IN_SM] += factors[-1]
-        return of_costs * doubt
+        factors[:, roofline.IN_SM.start - 1 : -1] += factors[:, -1:]
+        of_costs: Floats = factors[:, :-1] * doubts[:, None]
+        return of_costs

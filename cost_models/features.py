@@ -1,5 +1,6 @@
 """A tactic on a problem as a point in space. The roofline errs alike at nearby points."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -84,9 +85,21 @@ def _problem_coordinates(sizes: roofline.Sizes) -> Floats:
     return np.log2([tokens, sizes.n, sizes.k, alignment, groups, sizes.output_bytes]).T
 
 
-def similarity(a: Floats, b: Floats) -> Floats:
-    """1 / (1 + squared distance) for each pair of rows: smooth kernels of all lengths, mixed."""
-    result = a @ (-2 * b.T)
-    result += np.einsum("ij,ij->i", a, a)[:, None] + 1
-    result += np.einsum("ij,ij->i", b, b)
-    return np.reciprocal(result, out=result)
+class Space:
+    """Points, laid out so that one matrix product gives 1 + each pair's squared distance."""
+
+    def __init__(self, place: Floats) -> None:
+        self.left = np.ones((len(place), place.shape[1] + 2))
+        self.left[:, 2:] = place
+        self.left[:, 0] = np.einsum("ij,ij->i", place, place) + 0.5
+
+    @cached_property
+    def right(self) -> Floats:
+        right = -2 * self.left
+        right[:, 0], right[:, 1] = 1, self.left[:, 0]
+        return right
+
+    def similarity(self, a: slice, b: slice) -> Floats:
+        """1 / (1 + squared distance) for each pair: smooth kernels of all lengths, mixed."""
+        result = self.left[a] @ self.right[b].T
+        return np.reciprocal(result, out=result)

@@ -50,11 +50,13 @@ class Posterior:
         self._results = _Results(np.zeros(0), np.zeros(0))
 
     @on_one_thread
-    def belief(self, problem: Problem, candidates: Sequence[Candidate]) -> Belief:
+    def belief(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> Belief:
+        """Of all the candidates on each problem in turn. The problems should be close together."""
         numbers = self.prior.numbers(candidates)
         self._meet_new_families()
-        asked = self.prior.expect(roofline.size_rows([problem]), numbers)
-        offset = (self._timed.place[:, PROBLEM] - asked.place[0, PROBLEM]) * _RELEVANCE
+        asked = self.prior.expect_of_rivals(roofline.size_rows(problems), numbers)
+        middle = asked.place[len(asked.place) // 2, PROBLEM]
+        offset = (self._timed.place[:, PROBLEM] - middle) * _RELEVANCE
         # Backwards, so that the newest of equally near timings are the ones consulted.
         nearest = np.argsort(np.square(offset).sum(axis=1)[::-1], kind="stable")
         count = CONSULTED_BESIDE_TABLES if asked.table_sd.all() else CONSULTED_TIMINGS
@@ -95,26 +97,25 @@ class Posterior:
         # The tangent's value at zero factors, which is where the prior is centred.
         mean = expected - (shares * log_factors).sum(axis=1) + rows.correction
         covariance = Covariance(rows, shares)
-        among_timed, across = np.hsplit(covariance.between(old, slice(None)), [count])
+        with_timed = covariance.between(old, slice(None))
+        across = with_timed[:, new]
         noise = self._calibration.noise_variance + (LOSER_SD * results.gap) ** 2
         errors = results.log_latency - mean[old]
-        among_timed = among_timed + np.diag(noise)
-        solved = np.asarray(np.linalg.solve(among_timed, np.column_stack([errors, across])), float)
-        weights, gains = solved[:, 0], solved[:, 1:]
+        inverse = np.linalg.inv(with_timed[:, old] + np.diag(noise))
+        weights, gains = inverse @ errors, inverse @ across
 
         def covariance_with(index: int) -> Floats:
             before = covariance.between(slice(count + index, count + index + 1), new)[0]
             after: Floats = before - gains[:, index] @ across
             return after
 
-        families = enumerate(self.prior.families)
         return Belief(
             asked,
             mean[new] + weights @ across,
             covariance.variance[new] - np.einsum("ij,ij->j", gains, across),
             covariance_with,
             self._calibration,
-            np.array([covariance.log_factors(weights, i, each.doubt) for i, each in families]),
+            covariance.log_factors(weights, self.prior.doubts),
         )
 
     def _drop_tables(self) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from autotune_model.cost_models import roofline
-from autotune_model.cost_models.arrays import Bools
+from autotune_model.cost_models.arrays import Bools, Floats
 from autotune_model.cost_models.belief import T_90_PERCENT, Belief
 from autotune_model.cost_models.posterior import Posterior
 from autotune_model.cost_models.table_sources import Source, TableSources
@@ -89,7 +89,12 @@ class Predictor:
 
     def belief(self, problem: Problem, candidates: Sequence[Candidate]) -> Belief:
         """The joint prediction for one or more rivals. Its timings are kept only by ``learn``."""
-        return self._posterior(problem).belief(problem, candidates)
+        return self._posterior(problem).belief([problem], candidates)
+
+    def compare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> Floats:
+        """Cautious log latencies, [problem, candidate], for nearby token counts of one layer."""
+        belief = self._posterior(problems[0]).belief(problems, candidates)
+        return belief.cautious_mean.reshape(len(problems), -1)
 
     def learn(self, problem: Problem, belief: Belief, is_sound: Bools) -> None:
         """Keep the timings that ``belief`` has had, of the candidates that proved sound."""

@@ -76,6 +76,7 @@ class Prior:
         self.families: list[Family] = []
         self._device, self._sources = device, sources
         self._numbers: dict[Candidate, int] = {}
+        self._last_met: dict[Hashable, tuple[Candidate, int]] = {}
         self._family_numbers: dict[Hashable, int] = {}
         self._identities: dict[Hashable, int] = {}
         self._looks: dict[Hashable, int] = {}
@@ -83,19 +84,29 @@ class Prior:
         self._entries = self._described([])
         self._has_twins = np.zeros(0, dtype=bool)
 
+    @property
+    def doubts(self) -> Floats:
+        return np.array([family.doubt for family in self.families])
+
     def numbers(self, candidates: Sequence[Candidate]) -> Ints:
         known = len(self._numbers)
-        numbers = np.array([number_of(each, self._numbers) for each in candidates], dtype=np.int64)
+        numbers = np.array([self._number(each) for each in candidates], dtype=np.int64)
         if len(self._numbers) > known:
             self._entries = stacked(self._entries, self._described(list(self._numbers)[known:]))
             self._has_twins = np.array([len(i) > 1 for i in self._identities_of_look.values()])
         return numbers
 
-    def expect(self, size_rows: Floats, numbers: Ints) -> Expectations:
-        """``size_rows`` has one row if the candidates are rivals, else one for each."""
+    def expect_of_rivals(self, size_rows: Floats, numbers: Ints) -> Expectations:
+        """All the candidates on each problem in turn."""
+        if (problems := len(size_rows)) > 1:
+            size_rows, numbers = size_rows.repeat(len(numbers), axis=0), np.tile(numbers, problems)
+        return self.expect(size_rows, numbers, contests=problems)
+
+    def expect(self, size_rows: Floats, numbers: Ints, contests: int = 0) -> Expectations:
+        """The rows may be ``contests`` equal runs of rivals, whose losers get less care."""
         entries = rows_at(self._entries, numbers)
         points = points_of(self._device, size_rows, entries.geometry)
-        correction, variance = self._corrections(points, entries, are_rivals=len(size_rows) == 1)
+        correction, variance = self._corrections(points, entries, contests)
         hidden_sd = np.where(entries.has_tile, entries.has_position * LIBRARY_SD, OPAQUE_SD)
         is_new_twin = self._has_twins[entries.look] & (entries.kernel < 0)
         return Expectations(
@@ -105,7 +116,7 @@ class Prior:
             correction,
             np.sqrt(variance),
             np.where(is_new_twin, TWIN_SD, hidden_sd),
-            np.array([family.doubt for family in self.families])[entries.family],
+            self.doubts[entries.family],
             np.broadcast_to(size_rows, (len(numbers), size_rows.shape[1])),
             numbers,
             ~entries.has_tile & ~entries.has_position & (entries.kernel < 0),
@@ -115,8 +126,16 @@ class Prior:
         self.families = [_without_tables(family.example) for family in self.families]
         self._entries.kernel[:] = -1
 
+    def _number(self, candidate: Candidate) -> int:
+        """Runners list the same objects again and again, and hashing a whole one is slow."""
+        met = self._last_met.get(candidate.sub_tactic)
+        if met is None or met[0] is not candidate:
+            met = candidate, number_of(candidate, self._numbers)
+            self._last_met[candidate.sub_tactic] = met
+        return met[1]
+
     def _corrections(
-        self, points: Points, entries: _Entries, are_rivals: bool
+        self, points: Points, entries: _Entries, contests: int
     ) -> tuple[Floats, Floats]:
         """Their means and variances. It also applies the tables' factors to the points' costs."""
         # Where the tile is known too, the roofline already explains part of the order.
@@ -127,10 +146,15 @@ class Prior:
             for number, family in enumerate(self.families)
             if family.model and len(rows := np.flatnonzero(entries.family == number))
         ]
-        best = min(((each.roofline + each.correction).min() for *_, each in estimates), default=0)
+        kernels = entries.kernel
+        if contests and estimates:
+            expected = np.full(len(kernels), np.inf)
+            for _, rows, estimate in estimates:
+                expected[rows] = estimate.roofline + estimate.correction
+            best = expected.reshape(contests, -1).min(axis=1).repeat(len(kernels) // contests)
+            kernels = np.where(expected > best + CONTENDER_GAP, -1, kernels)
         for model, rows, estimate in estimates:
-            is_loser = are_rivals & (estimate.roofline + estimate.correction > best + CONTENDER_GAP)
-            model.refine(estimate, np.where(is_loser, -1, entries.kernel[rows]))
+            model.refine(estimate, kernels[rows])
             correction[rows], variance[rows] = estimate.correction, estimate.variance
             points.costs_us[rows] *= np.exp(model.log_factors)
         return correction, variance

@@ -1,11 +1,12 @@
 """A Gaussian process that is cheap to fit and to ask, however many rows it learns from."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats
-from autotune_model.cost_models.features import similarity
+from autotune_model.cost_models.features import Space
 
 _JITTER = 1e-4
 # With no rows near a point, the local error falls back on the noise, which has this weight.
@@ -23,43 +24,64 @@ class Regression:
     def __init__(
         self, inputs: Inputs, target: Floats, noise_variance: Floats, sd: float, anchors: int
     ) -> None:
-        self._anchors = inputs.place[:anchors]
+        self._anchors = Space(inputs.place[:anchors]).right.T.copy()
         self._variance = sd**2
         self._least_noise = float(noise_variance.min())
-        count = len(self._anchors)
-        basis = self._basis(inputs)
-        among_anchors = basis[:count, :count] + _JITTER * np.eye(count)
-        precision = np.eye(basis.shape[1])
-        precision[:count, :count] = among_anchors / self._variance
+        linear = inputs.linear.shape[1]
+        basis = _basis([(self, slice(None))], inputs)
+        among_anchors = basis[:anchors, linear:] + _JITTER * np.eye(self._anchors.shape[1])
         whitened = basis / np.sqrt(noise_variance)[:, None]
-        self._variance_form = np.linalg.inv(precision + whitened.T @ whitened)
+        precision = whitened.T @ whitened
+        precision[:linear, :linear] += np.eye(linear)
+        precision[linear:, linear:] += among_anchors / self._variance
+        self._variance_form = np.linalg.inv(precision)
         self._coefficients = self._variance_form @ ((target / noise_variance) @ basis)
-        self._variance_form[:count, :count] -= self._variance * np.linalg.inv(among_anchors)
+        self._variance_form[linear:, linear:] -= self._variance * np.linalg.inv(among_anchors)
 
         weight = self._least_noise / noise_variance
         squared_error = (target - basis @ self._coefficients) ** 2
-        self._errors = self._closeness(basis).T @ np.column_stack([squared_error * weight, weight])
+        weighted = np.column_stack([squared_error * weight, weight])
+        self._errors = _closeness(basis[:, linear:]).T @ weighted
 
     def mean(self, inputs: Inputs) -> Floats:
-        return self._basis(inputs) @ self._coefficients
+        return _basis([(self, slice(None))], inputs) @ self._coefficients
 
-    def mean_and_variance(self, inputs: Inputs) -> tuple[Floats, Floats]:
-        """Some kernels are erratic, so the variance also counts how badly nearby rows fit."""
-        basis = self._basis(inputs)
-        unknown = self._variance + np.einsum("ij,ij->i", basis @ self._variance_form, basis)
-        squared_error, weight = (self._closeness(basis) @ self._errors).T
-        misfit = (squared_error + _FALLBACK_WEIGHT * self._least_noise) / (
-            weight + _FALLBACK_WEIGHT
-        )
-        # A fit's own rows understate its error, and a prior set for any family overstates it.
-        return basis @ self._coefficients, unknown / 2 + 2 * misfit
 
-    def _basis(self, inputs: Inputs) -> Floats:
-        return np.concatenate([similarity(inputs.place, self._anchors), inputs.linear], axis=1)
+# Regressions, each with its own run of rows. Most of the work is then done once for all of them.
+Runs = Sequence[tuple[Regression, slice]]
 
-    def _closeness(self, basis: Floats) -> Floats:
-        """The eighth power of similarity, which only the nearest anchors survive."""
-        closeness = np.square(basis[:, : len(self._anchors)])
-        closeness *= closeness
-        closeness *= closeness
-        return closeness
+
+def mean_and_variance(runs: Runs, inputs: Inputs) -> tuple[Floats, Floats]:
+    """Some kernels are erratic, so the variance also counts how badly nearby rows fit."""
+    basis = _basis(runs, inputs)
+    closeness = _closeness(basis[:, inputs.linear.shape[1] :])
+    formed, errors = np.zeros(basis.shape), np.empty((len(basis), 2))
+    mean, variance, least_noise = np.empty((3, len(basis)))
+    for fit, rows in runs:
+        width = len(fit._coefficients)
+        own = basis[rows, :width]
+        np.matmul(own, fit._variance_form, out=formed[rows, :width])
+        np.matmul(own, fit._coefficients, out=mean[rows])
+        np.matmul(closeness[rows, : len(fit._errors)], fit._errors, out=errors[rows])
+        variance[rows], least_noise[rows] = fit._variance, fit._least_noise
+    unknown = variance + np.einsum("ij,ij->i", formed, basis)
+    misfit = (errors[:, 0] + _FALLBACK_WEIGHT * least_noise) / (errors[:, 1] + _FALLBACK_WEIGHT)
+    # A fit's own rows understate its error, and a prior set for any family overstates it.
+    return mean, unknown / 2 + 2 * misfit
+
+
+def _basis(runs: Runs, inputs: Inputs) -> Floats:
+    """The linear inputs, then the similarity to each anchor of the row's regression, then 0."""
+    left = Space(inputs.place).left
+    apart = np.full((len(left), max(fit._anchors.shape[1] for fit, _ in runs)), np.inf)
+    for fit, rows in runs:
+        np.matmul(left[rows], fit._anchors, out=apart[rows, : fit._anchors.shape[1]])
+    return np.concatenate([inputs.linear, np.reciprocal(apart, out=apart)], axis=1)
+
+
+def _closeness(similarity: Floats) -> Floats:
+    """Its eighth power, which only the nearest anchors survive."""
+    closeness = np.square(similarity)
+    closeness *= closeness
+    closeness *= closeness
+    return closeness

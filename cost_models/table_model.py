@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import fields
+from itertools import pairwise, starmap
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from autotune_model.cost_models import roofline
 from autotune_model.cost_models.arrays import Floats, Ints, number_of, rows_at
 from autotune_model.cost_models.features import Points, points_of
-from autotune_model.cost_models.regression import Inputs, Regression
+from autotune_model.cost_models.regression import Inputs, Regression, mean_and_variance
 from autotune_model.cost_models.table_sources import TableRows
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry
@@ -70,19 +71,20 @@ class TableModel:
     def estimate(self, points: Points) -> Estimate:
         """From what the whole family's rows show."""
         expected, inputs = self._roofline(points)
-        correction, variance = self._family_fit.mean_and_variance(inputs)
+        correction, variance = mean_and_variance([(self._family_fit, slice(None))], inputs)
         return Estimate(expected, correction, variance + KERNEL_SD**2, inputs)
 
     def refine(self, estimate: Estimate, kernels: Ints) -> None:
         """Correct it in place by each kernel's own rows. A kernel of -1 is left as it is."""
-        for kernel in set(kernels.tolist()) - {-1}:
-            if self._rows_of_kernel[kernel] >= LEAST_KERNEL_ROWS:
-                rows = np.flatnonzero(kernels == kernel)
-                extra, variance = self._fit(kernel).mean_and_variance(
-                    rows_at(estimate.inputs, rows)
-                )
-                estimate.correction[rows] += extra
-                estimate.variance[rows] = variance
+        rows = np.flatnonzero((kernels >= 0) & (self._rows_of_kernel[kernels] >= LEAST_KERNEL_ROWS))
+        if not len(rows):
+            return
+        rows = rows[np.argsort(kernels[rows], kind="stable")]
+        ends = {kernel: row + 1 for row, kernel in enumerate(kernels[rows].tolist())}
+        own_rows = starmap(slice, pairwise([0, *ends.values()]))
+        runs = list(zip(map(self._fit, ends), own_rows, strict=True))
+        extra, estimate.variance[rows] = mean_and_variance(runs, rows_at(estimate.inputs, rows))
+        estimate.correction[rows] += extra
 
     def _fit(self, kernel: int) -> Regression:
         if kernel not in self._kernel_fits:

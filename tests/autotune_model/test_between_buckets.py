@@ -38,7 +38,7 @@ def test_a_bucket_is_added_only_where_a_new_tactic_should_win():
 
     def added(rows):
         listed = [BY_ROWS[each] for each in rows]
-        return [each.m for each in extra_buckets(Predictor(H100), winners, lambda _: listed)]
+        return [each.m for each in extra_buckets(Predictor(H100), winners, lambda _: listed, {})]
 
     assert added([256, 384, 512]) == [320]
     assert added([256, 512]) == added([]) == []
