@@ -10,14 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import pad
 
 from autotune_model.tactics.problem import Problem
 
 BLOCK = 16  # Elements that share a scale.
 TILE_ROWS = 128
 TILE_BLOCKS = 4
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E4M3_NAN = 0x7F
@@ -44,8 +42,10 @@ def swizzle_scales(scales: Tensor, padding: int = 0) -> Tensor:
     """Row-major E4M3 scales [..., rows, K/16] to the flat bytes that the GEMM takes."""
     rows, blocks = scales.shape[-2:]
     row_tiles, block_tiles = _tile_counts(rows, blocks)
-    margins = (0, block_tiles * TILE_BLOCKS - blocks, 0, row_tiles * TILE_ROWS - rows)
-    padded = pad(scales.view(torch.uint8), margins, value=padding)
+    # Not torch's pad, which in 2.9 refuses a matrix with no rows.
+    padded_shape = (*scales.shape[:-2], row_tiles * TILE_ROWS, block_tiles * TILE_BLOCKS)
+    padded = scales.new_full(padded_shape, padding, dtype=torch.uint8)
+    padded[..., :rows, :blocks] = scales.view(torch.uint8)
     all_row_tiles = scales.shape[:-2].numel() * row_tiles
     return padded.reshape(all_row_tiles, 4, 32, block_tiles, TILE_BLOCKS).transpose(1, 3).flatten()
 

@@ -53,11 +53,12 @@ def test_a_bias_that_is_a_parameter_gives_a_plain_output(device):
     assert torch.equal(out, ops.nvfp4_gemm(*arguments, bias))
 
 
-def test_no_tokens_give_an_empty_output(device):
+@pytest.mark.parametrize("k", [64, 464])
+def test_no_tokens_give_an_empty_output(device, k):
     packed, scales = ops.nvfp4_quantize(
-        torch.empty(0, 64, device=device), torch.ones(1, device=device)
+        torch.empty(0, k, device=device), torch.ones(1, device=device)
     )
-    _, weight, _, weight_scale, alpha, _ = nvfp4.random_operands(Problem(1, 32, 64), device)
+    _, weight, _, weight_scale, alpha, _ = nvfp4.random_operands(Problem(1, 32, k), device)
     assert ops.nvfp4_gemm(packed, weight, scales, weight_scale, alpha, torch.half).shape == (0, 32)
 
 
