@@ -73,6 +73,7 @@ def _outputs(
     return empty_outputs(problem, operands.act_fp4.device)
 
 
+@torch.no_grad()
 def _on_cpu(
     operands: GroupedOperands,
     output_dtype: torch.dtype,
@@ -106,6 +107,8 @@ def _define(name: str, variant: str | None, eighth: str, activation: str) -> Any
         f"{name}({_OPERANDS}, {eighth}, str? allowed_backends=None, {activation}) -> {results}",
         tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
     )
+    # Autograd's fallback would give an output that asks for a gradient and never passes one on.
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     _LIBRARY.impl(name, partial(_call, _on_gpu, variant), "CUDA")
     _LIBRARY.impl(name, partial(_call, _on_cpu, variant), "CPU")
     fake = partial(_call, _outputs, variant)

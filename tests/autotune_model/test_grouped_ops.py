@@ -204,6 +204,20 @@ def test_opcheck(form, prob, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("form", ONE_OF_EACH_OP, ids=",".join)
+def test_a_routers_output_that_requires_grad_gives_a_plain_output(form, device):
+    problem = grouped(*SIZES, (*form, "prob"))
+    operands = random_grouped_operands(problem, device)
+    expected = call(problem, operands).out
+    operands.prob.requires_grad_()
+    operands.alpha.requires_grad_()
+    outputs = call(problem, operands)
+    assert not any(output.requires_grad for output in outputs if output is not None)
+    assert torch.equal(outputs.out, expected)
+    torch.library.opcheck(*op_and_arguments(problem, operands))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ONE_OF_EACH_OP, ids=",".join)
 def test_one_compiled_graph_serves_every_row_count(form, device):
     torch._dynamo.reset()
     backend = "aot_eager" if device == "cpu" else "inductor"
