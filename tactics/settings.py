@@ -50,6 +50,11 @@ def host_switch() -> str:
     return "" if value in ("0", "false", "no", "off") else value
 
 
+def expand_home(path: str | Path) -> Path:
+    """``Path.expanduser`` would raise for a name that only looks like a user's: "~shapes.csv"."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def _folder(variable: str) -> Path | None:
     value = os.environ.get(variable)
-    return Path(value).expanduser() if value else None
+    return expand_home(value) if value else None

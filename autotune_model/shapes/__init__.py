@@ -6,6 +6,7 @@ from autotune_model.shapes.architectures import model_shapes
 from autotune_model.shapes.checkpoint import is_hub_name, read_checkpoint
 from autotune_model.shapes.layer_shape import LayerShape, read_shapes_csv
 from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.settings import expand_home
 
 __all__ = ["LayerShape", "load_shapes"]
 
@@ -13,11 +14,11 @@ __all__ = ["LayerShape", "load_shapes"]
 def load_shapes(source: str | Path, tp: int = 1, ep: int = 1) -> list[LayerShape]:
     """``source`` is a config.json, a model folder, a Hugging Face name or a CSV.
 
-    ``tp`` ranks share each layer, and share out the experts ``ep`` ways.
+    ``tp`` ranks share each layer, and ``ep`` ranks share out the experts.
     """
-    path = Path(source).expanduser()
-    if path.suffix.lower() == ".json" or path.is_dir() or is_hub_name(str(source)):
-        return model_shapes(read_checkpoint(str(source)), tp, ep)
+    source, path = str(source), expand_home(source)
+    if path.suffix.lower() == ".json" or path.is_dir() or is_hub_name(source):
+        return model_shapes(read_checkpoint(source), tp, ep)
     shapes = read_shapes_csv(path)
     if (tp, ep) != (1, 1):
         raise InputError(f"{source} lists the shapes of one rank, so tp and ep cannot split it")

@@ -133,8 +133,8 @@ _BY_PLAIN_NAME = {
 
 def model_shapes(checkpoint: Checkpoint, tp: int, ep: int) -> list[LayerShape]:
     """Each kind of layer once, if any of the model's layers has it in NVFP4."""
-    if tp < 1 or ep < 1 or tp % ep:
-        raise InputError(f"ep={ep} does not divide tp={tp}: experts are shared among the tp ranks")
+    if tp < 1 or ep < 1 or (tp % ep and ep % tp):
+        raise InputError(f"tp={tp} and ep={ep} must be positive, and one must divide the other")
     try:
         architecture = _architecture(checkpoint.text_config)
         if ep > 1 and architecture.feed_forward is _dense:

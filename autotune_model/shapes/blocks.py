@@ -119,7 +119,8 @@ def routed_experts(model: Model) -> Iterator[Linear]:
     count_key = model.key("num_experts", "n_routed_experts", "num_local_experts")
     experts = _divide(count_key, model.size(count_key), model.ep, f"ep={model.ep}")
     width_key = model.key("moe_intermediate_size", "intermediate_size")
-    ways = model.tp // model.ep
+    # With more ep than tp, data-parallel copies of the other layers share one set of whole experts.
+    ways = max(model.tp // model.ep, 1)
     width = _divide(width_key, model.size(width_key), ways, f"tp/ep={ways}")
     # A checkpoint stores each expert apart, or all of them in one tensor.
     parents = tuple(f"{mlp}.experts{expert}" for mlp in MOE for expert in (".0", ""))

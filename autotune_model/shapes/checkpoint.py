@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.settings import expand_home
 from autotune_model.text_files import read_json
 
 CONFIG = "config.json"
@@ -30,7 +31,7 @@ def is_hub_name(source: str) -> bool:
 
 
 def read_checkpoint(source: str) -> Checkpoint:
-    path = _download(source) if is_hub_name(source) else Path(source).expanduser()
+    path = _download(source) if is_hub_name(source) else expand_home(source)
     if path.is_dir():
         path /= CONFIG
     config = _as_object(read_json(path), str(path))

@@ -175,6 +175,14 @@ def test_deepseek_shards_heads_and_experts_but_not_its_latents(shapes_of):
     }
 
 
+@pytest.mark.parametrize("tp", [1, 2])
+def test_data_parallel_attention_leaves_each_rank_whole_experts(shapes_of, tp):
+    assert shapes_of(DEEPSEEK_V3, tp=tp, ep=8) == shapes_of(DEEPSEEK_V3, tp=tp) | {
+        "experts.gate_up_proj": (4096, 7168, 32),
+        "experts.down_proj": (7168, 2048, 32),
+    }
+
+
 def test_the_class_name_stands_in_for_a_missing_model_type(shapes_of):
     config = {**MIXTRAL, "model_type": None, "architectures": ["MixtralForCausalLM"]}
     assert shapes_of(config) == shapes_of(MIXTRAL)
@@ -251,7 +259,7 @@ def test_a_checkpoint_in_another_format_is_read_with_a_warning(shapes_of, caplog
         ({**LLAMA_8B, "num_key_value_heads": 6}, {"tp": 4}, "num_key_value_heads"),
         ({**LLAMA_8B, "intermediate_size": 1040}, {"tp": 2}, "k=520, but NVFP4 needs"),
         (LLAMA_8B, {"tp": 2, "ep": 2}, "no experts"),
-        (MIXTRAL, {"tp": 2, "ep": 4}, "ep=4 does not divide tp=2"),
+        (MIXTRAL, {"tp": 2, "ep": 3}, "one must divide the other"),
         (MIXTRAL, {"tp": 16, "ep": 16}, r"num_local_experts \(8\)"),
         ({**LLAMA_8B, "quantization_config": {"ignore": ["*"]}}, {}, "no layer in NVFP4"),
         ({**LLAMA_8B, "quantization_config": {"ignore": ["re:("]}}, {}, "malformed"),
