@@ -13,6 +13,7 @@ from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import empty_output, problem_of
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
+from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 
 # Called as launch(act_fp4, weight, act_sf, weight_scale, alpha, bias, out), with validated
@@ -56,7 +57,13 @@ class Runner(ABC):
         return ()
 
     def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
-        """Every kernel that ``kernels`` could name, each with one tactic that uses it."""
+        """Every kernel that ``kernels`` could name for a dense GEMM, and a tactic that uses it."""
+        return ()
+
+    def all_grouped_kernels(
+        self, arch: str, output_dtype: str, form: GroupedForm
+    ) -> Iterable[tuple[SubTactic, KernelSpec]]:
+        """The same for one form of the grouped GEMM."""
         return ()
 
     def version(self, device: Device) -> str:

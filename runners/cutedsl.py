@@ -17,7 +17,7 @@ from autotune_model.runners.kernels.fused_layout import CHUNK_K, MAX_SPLIT_K, Fu
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry
-from autotune_model.tactics.grouped_form import GROUPED_GEMM
+from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm
 from autotune_model.tactics.problem import Problem
 
 # Raise it with any change to the kernels' speed: stored timings and winners then lose their say.
@@ -138,7 +138,11 @@ class CuteDslRunner(Runner):
                 spec = _spec(sub_tactic, arch, ragged, output_dtype, column_major)
                 users.setdefault(spec, sub_tactic)
             yield from ((sub_tactic, spec) for spec, sub_tactic in users.items())
-        yield from _GROUPED.all_kernels(arch, output_dtype)
+
+    def all_grouped_kernels(
+        self, arch: str, output_dtype: str, form: GroupedForm
+    ) -> Iterator[tuple[SubTactic, KernelSpec]]:
+        return _GROUPED.all_grouped_kernels(arch, output_dtype, form)
 
     def version(self, device: Device) -> str:
         return f"{VERSION}.{hopper.VERSION}"

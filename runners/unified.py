@@ -4,8 +4,8 @@ import logging
 import pkgutil
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 
 import torch
 
@@ -16,7 +16,8 @@ from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.tactics.candidate import Candidate, SubTactic, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError
-from autotune_model.tactics.problem import Problem
+from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm
+from autotune_model.tactics.problem import Problem, layer_of, sizes_of
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +89,8 @@ class UnifiedRunner(Runner):
                 reasons.append(f"{backend}: {error}")
         if not found:
             raise UnsupportedError(
-                f"No allowed backend can run M={problem.m}, N={problem.n}, K={problem.k} "
-                f"on {device.name}. {'; '.join(reasons)}"
+                f"No allowed backend can run {sizes_of(problem)} on {device.name}. "
+                + "; ".join(reasons)
             )
         return found
 
@@ -106,10 +107,14 @@ class UnifiedRunner(Runner):
         runner, inner = self._split(sub_tactic)
         return runner.kernels(problem, device, inner)
 
-    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[Tactic, KernelSpec]]:
+    def all_kernels(
+        self, arch: str, output_dtype: str, grouped_forms: Sequence[GroupedForm] = ()
+    ) -> Iterable[tuple[Tactic, KernelSpec]]:
         for backend in self.allowed_backends:
             with suppress(UnsupportedError):
-                for sub_tactic, spec in backend_runner(backend).all_kernels(arch, output_dtype):
+                runner = backend_runner(backend)
+                grouped = (runner.all_grouped_kernels(arch, output_dtype, f) for f in grouped_forms)
+                for sub_tactic, spec in chain(runner.all_kernels(arch, output_dtype), *grouped):
                     yield (backend, sub_tactic), spec
 
     def versions(self, device: Device) -> dict[str, str]:
@@ -149,14 +154,20 @@ def _available_candidates(runner: Runner, problem: Problem, device: Device) -> S
     cache = kernel_cache()
     if cache.can_compile:
         return candidates
-    known = _compiled_keys(cache, runner, replace(problem, m=0), device)
+    known = _compiled_keys(cache, runner, layer_of(problem), device)
     for candidate in candidates:
         if candidate.compile_key not in known:
             kernels = runner.kernels(problem, device, candidate.sub_tactic)
             known[candidate.compile_key] = all(map(cache.is_compiled, kernels))
     compiled = [candidate for candidate in candidates if known[candidate.compile_key]]
     if not compiled:
-        raise UnsupportedError(f"its kernels are not compiled, and {cache.why_no_compiler}")
+        flags = f"--arch {device.arch} --output-dtype {problem.output_dtype}"
+        if problem.op == GROUPED_GEMM:
+            flags += f" --expert-form {','.join(problem.form) or 'plain'}"
+        raise UnsupportedError(
+            f"its kernels are not compiled, and {cache.why_no_compiler}; "
+            f"`autotune-model compile {flags}` builds them on another machine"
+        )
     return compiled
 
 

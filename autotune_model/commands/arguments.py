@@ -1,15 +1,32 @@
 """Flags and value types that several subcommands take."""
 
 import math
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from autotune_model.tactics.grouped_form import GroupedForm, parse_form
+
+MAX_TOKENS = 1 << 20
+OUTPUT_DTYPES = ("bfloat16", "float16", "float32")
 
 
 def positive_int(text: str) -> int:
-    return _whole_number(text, minimum=1)
+    return whole_number(text, minimum=1)
 
 
 def non_negative_int(text: str) -> int:
-    return _whole_number(text, minimum=0)
+    return whole_number(text, minimum=0)
+
+
+def token_count(text: str) -> int:
+    return whole_number(text, minimum=1, limit=MAX_TOKENS)
+
+
+def whole_number(text: str, minimum: int, limit: float = math.inf) -> int:
+    if not text.isdecimal() or int(text) < minimum:
+        raise ArgumentTypeError(f"expected a whole number of {minimum} or more, got {text!r}")
+    if int(text) > limit:
+        raise ArgumentTypeError(f"{text} is above the limit of {limit:,}")
+    return int(text)
 
 
 def positive_float(text: str) -> float:
@@ -37,11 +54,19 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         type=positive_int,
         default=1,
         metavar="N",
-        help="ways that those ranks share out the experts (default: 1)",
+        help="expert-parallel ranks (default: 1)",
     )
 
 
-def _whole_number(text: str, minimum: int) -> int:
-    if not text.isdecimal() or int(text) < minimum:
-        raise ArgumentTypeError(f"expected a whole number of {minimum} or more, got {text!r}")
-    return int(text)
+def add_expert_form_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--expert-form",
+        action="append",
+        metavar="WORDS",
+        help="a form of the grouped GEMM, such as swiglu,quantized or prob; may be repeated "
+        "(default: plain)",
+    )
+
+
+def requested_forms(args: Namespace) -> list[GroupedForm]:
+    return [parse_form(text) for text in args.expert_form or ["plain"]]

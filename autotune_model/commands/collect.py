@@ -3,14 +3,14 @@
 import random
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from autotune_model.commands import Report
-from autotune_model.commands.arguments import non_negative_int, positive_float
+from autotune_model.commands.arguments import positive_float, whole_number
 from autotune_model.commands.gpu_job import add_layer_arguments, gpu_rig, requested_layers
 from autotune_model.commands.text_table import printable
 from autotune_model.commands.warmup_report import format_seconds
-from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import Problem
 from autotune_model.tuning.collect import collect
 from autotune_model.tuning.quarantine import Quarantine
@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--between",
-        type=non_negative_int,
+        type=partial(whole_number, minimum=0, limit=MAX_BETWEEN),
         default=2,
         metavar="N",
         help="token counts to draw for each shape besides the buckets (default: 2)",
@@ -46,8 +46,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    if args.between > MAX_BETWEEN:
-        raise InputError(f"--between is above the limit of {MAX_BETWEEN:,}")
     problems = [each for layer in requested_layers(args) for each in _problems(layer, args.between)]
     with joined_ranks() as ranks, gpu_rig(ranks.local_rank, args.backends) as rig:
         quarantine = Quarantine(quarantine_path(), rig.facts().device.name)

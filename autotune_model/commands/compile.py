@@ -7,14 +7,19 @@ from pathlib import Path
 from tqdm import tqdm
 
 from autotune_model.commands import Report
-from autotune_model.commands.arguments import positive_int
+from autotune_model.commands.arguments import (
+    OUTPUT_DTYPES,
+    add_expert_form_argument,
+    positive_int,
+    requested_forms,
+)
 from autotune_model.runners.kernel_cache import KernelCache
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.tactics import settings
 from autotune_model.tactics.errors import InputError, TacticFailedError
+from autotune_model.tactics.grouped_form import GroupedForm
 
 ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_120a", "sm_121a")
-_DTYPES = ("bfloat16", "float16", "float32")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output-dtype",
         action="append",
-        choices=_DTYPES,
+        choices=OUTPUT_DTYPES,
         help="of the GEMM; may be repeated (default: bfloat16)",
     )
+    add_expert_form_argument(parser)
     parser.add_argument("--jobs", type=positive_int, help="worker processes (default: one a core)")
 
 
 def run(args: argparse.Namespace) -> Report:
-    wanted = _wanted_kernels(args.arch, args.backends, args.output_dtype or ["bfloat16"])
+    dtypes = args.output_dtype or ["bfloat16"]
+    wanted = _wanted_kernels(args.arch, args.backends, dtypes, requested_forms(args))
     jobs = args.jobs or len(os.sched_getaffinity(0))
     cache = KernelCache(args.output or settings.kernels_dir(), max_workers=jobs)
     missing = sum(not cache.is_compiled(spec) for spec in wanted)
@@ -61,7 +68,7 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _wanted_kernels(
-    arch: str, backends: str | None, dtypes: list[str]
+    arch: str, backends: str | None, dtypes: list[str], forms: list[GroupedForm]
 ) -> dict[KernelSpec, dict[str, str]]:
     """Each kernel once, with the backend and the sub-tactic, as text, of one of its users."""
     from autotune_model.runners.quantize import quantize_kernel
@@ -70,10 +77,10 @@ def _wanted_kernels(
     runner = UnifiedRunner(allowed_backends=backends)
     wanted: dict[KernelSpec, dict[str, str]] = {}
     for dtype in dtypes:
-        for (backend, sub_tactic), spec in runner.all_kernels(arch, dtype):
+        for (backend, sub_tactic), spec in runner.all_kernels(arch, dtype, forms):
             wanted.setdefault(spec, {"backend": backend, "sub_tactic": repr(sub_tactic)})
     if not wanted:
         raise InputError(f"No kernels of {', '.join(runner.allowed_backends)} run on {arch}")
-    for dtype in _DTYPES:
+    for dtype in OUTPUT_DTYPES:
         wanted[quantize_kernel(arch, dtype)] = {"backend": "quantize", "sub_tactic": repr(dtype)}
     return wanted

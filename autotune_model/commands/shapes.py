@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from autotune_model.commands import Report
-from autotune_model.commands.arguments import add_model_arguments, positive_int
+from autotune_model.commands.arguments import add_model_arguments, token_count
 from autotune_model.commands.text_table import format_table
 from autotune_model.shapes import LayerShape, load_shapes
 from autotune_model.tactics.buckets import token_buckets
@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument(
         "--max-tokens",
-        type=positive_int,
+        type=token_count,
         metavar="N",
         help="also list the values of M for batches of up to N tokens",
     )

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune_model.commands import Report
-from autotune_model.commands.arguments import add_model_arguments, positive_int
-from autotune_model.commands.gpu_job import MAX_TOKENS
+from autotune_model.commands.arguments import add_model_arguments, token_count
 from autotune_model.commands.text_table import printable
 from autotune_model.hosts import plugin
 from autotune_model.search import EFFORTS
@@ -29,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--max-tokens",
-        type=positive_int,
+        type=token_count,
         default=8192,
         metavar="N",
         help="the server's max_num_tokens (default: 8192)",
@@ -45,8 +44,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    if args.max_tokens > MAX_TOKENS:
-        raise InputError(f"--max-tokens is above the limit of {MAX_TOKENS:,}")
     shapes = load_shapes(args.model, args.tp, args.ep)
     dense = list(dict.fromkeys((shape.n, shape.k) for shape in shapes if shape.experts is None))
     # The host serves M from the bucket at or below it, and never looks up any other size.

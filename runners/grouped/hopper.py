@@ -111,15 +111,12 @@ class HopperGroupedRunner(Runner):
         options = (_is_ragged(problem), _epilogue(form), problem.output_dtype, form.has_prob)
         return [_spec(_tactic(sub_tactic), *options)]
 
-    def all_kernels(self, arch: str, output_dtype: str) -> Iterator[tuple[SubTactic, KernelSpec]]:
-        if arch != _ARCH:
-            return
-        for ragged, epilogue, has_prob in product(
-            (False, True), _EPILOGUES.values(), (False, True)
-        ):
-            for name, tactic in _TACTICS.items():
-                if tactic.takes_ragged or not ragged:
-                    yield name, _spec(tactic, ragged, epilogue, output_dtype, has_prob)
+    def all_grouped_kernels(
+        self, arch: str, output_dtype: str, form: GroupedForm
+    ) -> Iterator[tuple[SubTactic, KernelSpec]]:
+        for ragged, (name, tactic) in product((False, True), _TACTICS.items()):
+            if arch == _ARCH and (tactic.takes_ragged or not ragged):
+                yield name, _spec(tactic, ragged, _epilogue(form), output_dtype, form.has_prob)
 
 
 def split_k_of(problem: Problem, sm_count: int) -> int:

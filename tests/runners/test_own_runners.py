@@ -38,8 +38,7 @@ def test_every_shape_has_the_fused_kernel_as_its_default(problem):
 
 @pytest.mark.parametrize("runner", [CuteDslRunner(), CudaCoreRunner()], ids=lambda r: r.backend)
 def test_compiling_ahead_covers_every_kernel_that_a_tactic_asks_for(runner):
-    specs = [spec for _, spec in runner.all_kernels(H100.arch, "bfloat16")]
-    built = {spec for spec in specs if "grouped" not in spec.module}
+    built = {spec for _, spec in runner.all_kernels(H100.arch, "bfloat16")}
     asked = {
         spec
         for m in ((1, 2, 8) if runner.backend == "cuda_core" else (1, 16, 32, 128, 4096))

@@ -115,7 +115,8 @@ def test_without_a_compiler_only_compiled_tactics_are_listed(empty_cache, monkey
     empty_cache.why_no_compiler = "there is no compiler"
     compiled = runner.kernels(PROBLEM, H100, tactic)
     monkeypatch.setattr(empty_cache, "is_compiled", compiled.__contains__)
-    with pytest.raises(UnsupportedError, match="not compiled, and there is no compiler"):
+    message = "not compiled, and there is no compiler; .* --arch sm_90a --output-dtype float16`"
+    with pytest.raises(UnsupportedError, match=message):
         runner.candidates(Problem(4, 256, 512, output_dtype="float16"), H100)
     assert runner.valid_tactics(PROBLEM, H100) == [tactic]
 

@@ -1,5 +1,6 @@
 import ast
 import json
+from concurrent.futures import Future
 from itertools import product
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from autotune_model.runners.kernel_file import is_intact
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.unified import backend_runner
 from autotune_model.tactics.device import Device
+from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
+from tests.command_line import json_of
 
 BACKENDS = {
     "sm_90a": {"cutedsl", "cutlass", "cuda_core"},
@@ -31,7 +34,7 @@ def cache(tmp_path_factory):
 
 @pytest.mark.parametrize("arch", BACKENDS)
 def test_a_sample_of_each_kernel_compiles_with_no_gpu(arch, cache, monkeypatch, capsys):
-    wanted = command._wanted_kernels(arch, None, ["bfloat16"])
+    wanted = command._wanted_kernels(arch, None, ["bfloat16"], [GroupedForm()])
     first_of_each_module = {spec.module: spec for spec in reversed(wanted)}.values()
     sample = {spec: wanted[spec] for spec in first_of_each_module}
     monkeypatch.setattr(command, "_wanted_kernels", lambda *arguments: sample)
@@ -48,7 +51,7 @@ def test_a_sample_of_each_kernel_compiles_with_no_gpu(arch, cache, monkeypatch, 
 
 @pytest.mark.parametrize("arch", BACKENDS)
 def test_it_builds_every_kernel_that_a_runner_asks_for(arch):
-    built = command._wanted_kernels(arch, None, ["bfloat16"])
+    built = command._wanted_kernels(arch, None, ["bfloat16"], [])
     device = Device("GPU", int(arch[3:-1]), 132, 50 << 20, 228 << 10, 3e12, 1e15)
     asked = set()
     for backend, m, (n, k), form in product(
@@ -67,6 +70,27 @@ def test_it_builds_every_kernel_that_a_runner_asks_for(arch):
     assert asked - set(built) == set()
 
 
+@pytest.mark.parametrize(
+    ("flags", "epilogue_and_prob"),
+    [
+        ([], {("plain", False)}),
+        (
+            ["--expert-form=swiglu,quantized", "--expert-form=prob"],
+            {("glu_quantized", False), ("plain", True)},
+        ),
+    ],
+)
+def test_only_the_expert_forms_that_are_named_are_built(
+    flags, epilogue_and_prob, tmp_path, monkeypatch
+):
+    specs, done = [], Future()
+    done.set_result(Path(__file__))
+    monkeypatch.setattr(KernelCache, "compile", lambda self, spec: specs.append(spec) or done)
+    json_of("compile", "--arch=sm_90a", "--output", tmp_path, *flags)
+    grouped = [spec.parameters for spec in specs if spec.module.endswith("fused_grouped")]
+    assert {(each[3], each[5]) for each in grouped} == epilogue_and_prob
+
+
 def test_a_kernel_that_fails_is_reported(cache, monkeypatch, capsys):
     broken = KernelSpec("autotune_model.runners.kernels.cutlass_hopper", "sm_90a", ("int3",))
     monkeypatch.setattr(command, "_wanted_kernels", lambda *arguments: {broken: {}})
@@ -80,6 +104,7 @@ def test_a_kernel_that_fails_is_reported(cache, monkeypatch, capsys):
     [
         (["--arch", "sm_120a", "--backends", "cutlass"], "No kernels of cutlass run on sm_120a"),
         (["--arch", "sm_90a", "--backends", "marlin"], "must name some of"),
+        (["--arch", "sm_90a", "--expert-form", "relu"], "not a form of the grouped GEMM"),
         (["--arch", "sm_90a", "--output", __file__], "test_compile.py"),
     ],
 )

@@ -8,11 +8,17 @@ from autotune_model.runners.base import MAX_SCRATCH_BYTES, UnsupportedError
 from autotune_model.runners.grouped.hopper import HopperGroupedRunner
 from autotune_model.runners.kernel_cache import KernelCache
 from autotune_model.runners.kernels.fused_layout import FusedLayout
+from autotune_model.tactics.grouped_form import form_of
 from autotune_model.tactics.known_devices import known_device
 from tests.grouped_problems import FORMS, grouped
 
 H100, RUNNER = known_device("NVIDIA H100 80GB HBM3"), HopperGroupedRunner()
-ALL_KERNELS = {spec for _, spec in RUNNER.all_kernels("sm_90a", "bfloat16")}
+ALL_KERNELS = {
+    spec
+    for form in FORMS
+    for prob in ((), ("prob",))
+    for _, spec in RUNNER.all_grouped_kernels("sm_90a", "bfloat16", form_of(form + prob))
+}
 
 problems = st.builds(
     grouped,
