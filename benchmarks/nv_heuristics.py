@@ -1,9 +1,10 @@
 """nvMatmulHeuristics as a ranker of CUTLASS's Hopper bf16 tactics."""
 
 import ctypes
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import nvMatmulHeuristics as nv
 
@@ -35,7 +36,7 @@ class NvHeuristics:
         seen: Counter[tuple[int | None, ...]] = Counter()
         repeats = {}
         # Of the ways tried to treat swizzle, raster order and stages, this did best:
-        # estimate without the first two, and break the ties for no swizzle and raster along M.
+        # estimate without the swizzle, and break the ties for none and for raster along M.
         plain_first = sorted(
             candidates, key=lambda c: (c.geometry.swizzle, not c.geometry.raster_m)
         )
@@ -56,7 +57,7 @@ class NvHeuristics:
             splitK=g.split_k,
             loadStages=g.stages,
             gridSwizzle=1,
-            ctaOrder=1,
+            ctaOrder=0 if g.raster_m else 1,
             cluster=(g.cluster_m, g.cluster_n),
         )
         sizes = library.makeNvMatmulHeuristicsProblem(problem.m, problem.n, problem.k, LAYOUT)
@@ -69,4 +70,7 @@ class NvHeuristics:
             ctypes.byref(kernel),
             self._gpu,
         )
+        if math.isnan(seconds) and (g.cluster_m, g.cluster_n) != (1, 1):
+            # It gives no estimate for some clusters that overhang the problem.
+            return self._seconds(problem, replace(g, cluster_m=1, cluster_n=1))
         return seconds
