@@ -16,6 +16,7 @@ from autotune_model.winner_file import (
     Entry,
     Winner,
     append_entries,
+    collector_paused,
     locked,
     read_entries,
 )
@@ -75,6 +76,7 @@ class WinnerCache:
             return False
         return True
 
+    @collector_paused()
     def load(self) -> Loaded:
         """Winners come back with their allowed backends sorted."""
         try:

@@ -4,6 +4,7 @@ Every line stands alone, so a writer that is killed damages at most the line it 
 """
 
 import ast
+import gc
 import json
 import os
 import sys
@@ -66,6 +67,19 @@ class Contents:
     other_formats: list[bytes] = field(default_factory=list)  # Another release's lines.
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Entries hold no cycles, and scanning them again and again would outlast reading them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def read_entries(path: Path) -> Contents:
     """Needs no lock and no write access."""
     if path.stat().st_size > MAX_FILE_BYTES:

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -237,3 +238,20 @@ def test_failing_to_save_warns_once(tmp_path, caplog):
     assert not cache.save(WINNER)
     assert not cache.save(WINNER)
     assert caplog.text.count("not saved") == 1
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_loading_does_not_rescan_the_heap_and_leaves_the_collector_as_it_was(is_enabled, tmp_path):
+    cache = WinnerCache(tmp_path, "H100", "graph_cold", VERSIONS)
+    winners = [replace(WINNER, problem=Problem(m, 64, 64)) for m in range(3000)]
+    versions = tuple(VERSIONS.items())
+    entries = [winner_file.Entry(each, "H100", "graph_cold", versions, 0) for each in winners]
+    winner_file.append_entries(cache.path, entries)
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        before = sum(each["collections"] for each in gc.get_stats())
+        assert cache.load().winners == winners
+        assert sum(each["collections"] for each in gc.get_stats()) - before <= 2
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
