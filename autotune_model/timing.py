@@ -21,7 +21,8 @@ class Timer:
 
     def __init__(self, mode: TimingMode = "graph_cold") -> None:
         self._mode = mode
-        self._evictor = torch.zeros(_evicting_bytes() // 16384, 4096, device="cuda")
+        rows = _evicting_bytes() // (4096 * torch.float32.itemsize)
+        self._evictor = torch.zeros(rows, 4096, dtype=torch.float32, device="cuda")
         self._row_maxima = self._evictor.amax(dim=1)
         self._capture_stream = torch.cuda.Stream()
         # The events are nodes of the graph, so a host that is late to launch it adds nothing.
