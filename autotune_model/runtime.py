@@ -94,6 +94,8 @@ def load_winners(allowed_backends: str | None = None) -> int:
         dispatcher = dispatcher_for(gpu, allowed_backends)
         winners = dispatcher.store.winners()
         dispatcher.ready(winners)
+        for dtype_name in {winner.problem.output_dtype for winner in winners}:
+            dispatcher.rig.prepare_quantizer(dtype_name)
     return len(winners)
 
 

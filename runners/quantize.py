@@ -9,7 +9,7 @@ from autotune_model.runners import nvfp4
 from autotune_model.runners.kernel_cache import Kernel, kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import empty_strided, live_device, raw_stream
-from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES
+from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, OUTPUT_DTYPES
 
 
 def quantize_kernel(arch: str, dtype_name: str) -> KernelSpec:
@@ -30,6 +30,11 @@ def quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     addresses = (x.data_ptr(), global_scale.data_ptr(), packed.data_ptr(), scales.data_ptr())
     kernel(*addresses, raw_stream(index), rows, k)
     return packed, scales
+
+
+def ready_quantizer(index: int, dtype_name: str) -> None:
+    """Compile and load the kernel now. Raises TacticFailedError."""
+    _kernel(index, OUTPUT_DTYPES[dtype_name])
 
 
 @cache

@@ -45,4 +45,6 @@ def warm_up_gpu(layers: Sequence[Layer], options: Options, backends: str | None)
     with joined_ranks() as ranks, gpu_rig(ranks.local_rank, backends) as rig:
         store = Store(rig.facts())
         warmup = warm_up(rig, store, layers, options, ranks)
+        for dtype_name in {layer.problem.output_dtype for layer in layers}:
+            rig.prepare_quantizer(dtype_name)
     return warmup_report(store.facts.device.name, warmup) if ranks.rank == 0 else Report(None, "")

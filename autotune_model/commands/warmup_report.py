@@ -21,7 +21,11 @@ def warmup_report(device_name: str, warmup: Warmup, recording: Recording | None 
         for layer in warmup.layers
         for tuned in layer.results
     ]
-    errors = {layer.layer.name: layer.error for layer in warmup.layers if layer.error}
+    errors: dict[str, str] = {}
+    for each in warmup.layers:
+        if each.error:  # A CSV may give several shapes one name.
+            name = each.layer.name
+            errors[name] = f"{errors[name]}; {each.error}" if name in errors else each.error
     summary: dict[str, Any] = {
         "problems": len(rows),
         "cached": sum(row["cached"] for row in rows),

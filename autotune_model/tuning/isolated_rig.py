@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
+from autotune_model.runners.compile_pool import COMPILE_TIMEOUT_S
 from autotune_model.tactics.candidate import Tactic
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
@@ -23,6 +24,8 @@ from autotune_model.tuning.rig import (
 )
 
 HANG_S = 30.0  # A timing takes milliseconds.
+# Preparing may wait for another compile and then its own. Beyond Hopper it also runs the tactic.
+PREPARE_S = 2 * COMPILE_TIMEOUT_S + HANG_S
 EXIT_S = 5.0
 
 # The caller deals with these. Any other error is a bug, and comes with the worker's traceback.
@@ -88,7 +91,10 @@ class IsolatedRig:
         self._call("compile_ahead", problem, tactics)
 
     def prepare(self, problem: Problem, tactic: Tactic) -> None:
-        self._try("prepare", problem, tactic, limit_s=None)  # The compiler has its own limit.
+        self._try("prepare", problem, tactic, limit_s=PREPARE_S)
+
+    def prepare_quantizer(self, dtype_name: str) -> None:
+        self._call("prepare_quantizer", dtype_name)
 
     def measure(self, problem: Problem, tactic: Tactic, best_us: float | None) -> Sequence[float]:
         samples_us = self._try("measure", problem, tactic, best_us, limit_s=self._hang_s)
@@ -101,7 +107,7 @@ class IsolatedRig:
         self._stop(EXIT_S)
 
     def _try(
-        self, method: str, problem: Problem, tactic: Tactic, *rest: object, limit_s: float | None
+        self, method: str, problem: Problem, tactic: Tactic, *rest: object, limit_s: float
     ) -> object:
         """A call for which the tactic is to blame if the worker is lost."""
         if self._worker is None:

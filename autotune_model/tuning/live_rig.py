@@ -1,5 +1,6 @@
 """The rig that runs tactics on a GPU of this process."""
 
+import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from autotune_model import timing
 from autotune_model.runners.base import UnsupportedError
 from autotune_model.runners.kernel_cache import kernel_cache
 from autotune_model.runners.live_device import live_device
+from autotune_model.runners.quantize import ready_quantizer
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate, Tactic
@@ -27,6 +29,8 @@ from autotune_model.tuning.rig import (
     ShortOfMemoryError,
 )
 from autotune_model.tuning.workloads import WORKLOADS, AnyLaunch, Workload
+
+logger = logging.getLogger(__name__)
 
 # On an H100 a sample takes about 4 us more than its launches, so they are repeated to fill this.
 SAMPLE_US = 120.0
@@ -101,6 +105,12 @@ class LiveRig:
     def prepare(self, problem: Problem, tactic: Tactic) -> None:
         with self._blaming(tactic):
             self._launch(problem, tactic)
+
+    def prepare_quantizer(self, dtype_name: str) -> None:
+        try:
+            ready_quantizer(self._gpu.index, dtype_name)
+        except TacticFailedError as error:  # The GEMMs still serve operands quantised elsewhere.
+            logger.warning("nvfp4_quantize cannot run: %s", error)
 
     def measure(self, problem: Problem, tactic: Tactic, best_us: float | None) -> Sequence[float]:
         with suppress(ShortOfMemoryError):

@@ -42,14 +42,13 @@ class Ranks:
 
 @contextmanager
 def joined_ranks() -> Iterator[Ranks]:
-    count = int(os.environ.get("WORLD_SIZE", "1"))
-    if count == 1 or "LOCAL_RANK" not in os.environ:
+    if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield Ranks()
         return
     import torch.distributed as dist
 
     dist.init_process_group("gloo", timeout=WAIT_LIMIT)  # Only small Python objects travel.
     try:
-        yield Ranks(dist.get_rank(), count, int(os.environ["LOCAL_RANK"]))
+        yield Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"]))
     finally:
         dist.destroy_process_group()

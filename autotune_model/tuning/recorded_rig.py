@@ -28,6 +28,9 @@ class RecordedRig:
     def prepare(self, problem: Problem, tactic: Tactic) -> None:
         self.recording.row(problem, Candidate(*tactic))
 
+    def prepare_quantizer(self, dtype_name: str) -> None:
+        """A recording quantises nothing."""
+
     def measure(self, problem: Problem, tactic: Tactic, best_us: float | None) -> Sequence[float]:
         return self.recording.bench(problem).measure(self._candidate(problem, tactic), best_us)
 

@@ -55,7 +55,10 @@ class Rig(Protocol):
     def compile_ahead(self, problem: Problem, tactics: Sequence[Tactic]) -> None: ...
 
     def prepare(self, problem: Problem, tactic: Tactic) -> None:
-        """Wait for the tactic's kernels, so that the calls below are short."""
+        """Wait for the tactic's kernels, so that timing and checking it are short."""
+
+    def prepare_quantizer(self, dtype_name: str) -> None:
+        """Wait for the kernel that quantises activations, which a first request needs too."""
 
     def measure(self, problem: Problem, tactic: Tactic, best_us: float | None) -> Sequence[float]:
         """Samples in us: fewer for a tactic that is clearly slower than ``best_us``."""

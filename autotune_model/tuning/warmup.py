@@ -1,6 +1,5 @@
 """Tunes a model's layers, on one GPU or shared out among the ranks of a job. No torch."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,8 +16,6 @@ from autotune_model.tuning.rig import Rig
 from autotune_model.tuning.store import Store
 from autotune_model.tuning.tuner import Options, Tuned, Tuner
 from autotune_model.winner_cache import Winner
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +47,7 @@ def layers_of(
     output_dtype: str = "bfloat16",
     expert_forms: Sequence[GroupedForm] = (GroupedForm(),),
 ) -> list[Layer]:
-    """One for each distinct GEMM."""
+    """One for each distinct GEMM, under its first name and up to the most rows of any."""
     layers: dict[Problem, Layer] = {}
     for shape in shapes:
         problems = {shape.layer: Problem(0, shape.n, shape.k, output_dtype=output_dtype)}
@@ -62,7 +59,9 @@ def layers_of(
                 for form in expert_forms
             }
         for name, problem in problems.items():
-            layers.setdefault(problem, Layer(name, problem, max_tokens * shape.rows_per_token))
+            layer = Layer(name, problem, max_tokens * shape.rows_per_token)
+            first = layers.setdefault(problem, layer)
+            layers[problem] = replace(first, max_rows=max(first.max_rows, layer.max_rows))
     return list(layers.values())
 
 

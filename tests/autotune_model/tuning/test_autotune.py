@@ -10,7 +10,7 @@ import torch
 import autotune_model
 from autotune_model import autotune, ops, plans, runtime
 from autotune_model.dispatcher import CacheMissError
-from autotune_model.runners import first_use, nvfp4
+from autotune_model.runners import first_use, nvfp4, quantize
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
 from autotune_model.tuning import live_rig, workloads
@@ -94,6 +94,20 @@ def test_the_first_call_readies_every_bucket_of_its_layer(gpu):
     ready = set(gpu.compiled)
     assert len(ready) > 1
     assert {gpu.served(m) for m in range(1, 129, 3)} <= ready == gpu.compiled
+
+
+def test_loading_winners_readies_their_kernels_and_the_quantiser(gpu, monkeypatch):
+    tune(gpu, 128)
+    winners = runtime.dispatcher_for(torch.device("cpu"), None).store.winners()
+    gpu.restart()
+    gpu.compiled.clear()
+    quantisers = []
+    monkeypatch.setattr(quantize, "_kernel", lambda *arguments: quantisers.append(arguments))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert runtime.load_winners() == len(winners)
+    assert gpu.compiled == {winner.tactic[1] for winner in winners}
+    assert quantisers == [(0, torch.bfloat16)]
 
 
 def test_a_miss_times_nothing_prefers_a_compiled_tactic_and_warns_once(gpu, caplog):

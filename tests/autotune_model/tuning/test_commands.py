@@ -8,8 +8,10 @@ import torch
 
 from autotune_model.commands import demo, gpu_job
 from autotune_model.cost_models.tables import read_table, write_table
+from autotune_model.shapes import LayerShape
 from autotune_model.tuning.rig import Listing
 from autotune_model.tuning.store import Store
+from autotune_model.tuning.warmup import layers_of
 from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
 from tests.command_line import error_of, json_of, run, text_of
 
@@ -51,6 +53,25 @@ def test_warmup_shows_progress_and_a_second_run_times_nothing(rig, model):
     assert second["summary"]["cached"] == PROBLEMS
     assert len(rig.timed) == first["summary"]["timings"]
     assert picks(second) == picks(first)
+
+
+def test_warmup_compiles_the_quantiser_too(rig, model):
+    prepared = []
+    rig.prepare_quantizer = prepared.append
+    json_of("warmup", *model)
+    assert prepared == ["bfloat16"]
+
+
+def test_expert_layers_of_one_shape_are_tuned_as_far_as_any_of_them_goes():
+    shapes = [LayerShape("top-2", 64, 64, 8, 2), LayerShape("top-8", 64, 64, 8, 8)]
+    assert [layer.max_rows for layer in layers_of(shapes, max_tokens=10)] == [80]
+
+
+def test_layers_that_share_a_name_each_report_their_error(rig, tmp_path):
+    (tmp_path / "shapes.csv").write_text("layer,n,k\nmlp,64,32\nmlp,96,32\n")
+    error = unfinished("warmup", tmp_path / "shapes.csv")["errors"]["mlp"]
+    assert "N=64" in error
+    assert "N=96" in error
 
 
 def test_a_stopped_warmup_resumes_where_it_was(rig, model):

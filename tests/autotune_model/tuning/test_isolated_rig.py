@@ -1,7 +1,11 @@
 from contextlib import closing
 from functools import partial
 
+import pytest
+
+from autotune_model.tuning import isolated_rig
 from autotune_model.tuning.isolated_rig import IsolatedRig
+from autotune_model.tuning.rig import TacticCrashedError
 from autotune_model.tuning.store import Store
 from autotune_model.tuning.tuner import Options, Tuner
 from tests.autotune_model.tuning.toy_rigs import FaultyRig
@@ -24,6 +28,18 @@ def test_a_crash_a_hang_and_a_ruined_context_each_cost_one_restart_and_are_remem
             everyone = {each.tactic for each in recording.candidates(outcome.problem)}
             timed = {each.candidate.tactic for each in outcome.measurements}
             assert timed == everyone - faults.keys()
+
+
+def test_a_tactic_that_hangs_in_its_first_use_check_costs_one_restart(monkeypatch):
+    recording = FaultyRig({}).recording
+    problem = recording.problems()[0]
+    hanging, sound, *_ = (each.tactic for each in recording.candidates(problem))
+    monkeypatch.setattr(isolated_rig, "PREPARE_S", 1)
+    with closing(IsolatedRig(partial(FaultyRig, {hanging: "hangs when bound"}))) as rig:
+        with pytest.raises(TacticCrashedError, match="hung"):
+            rig.prepare(problem, hanging)
+        rig.prepare(problem, sound)
+    assert rig.restarts == 1
 
 
 def test_a_damaged_quarantine_file_keeps_its_sound_lines(cache_dir):

@@ -51,6 +51,11 @@ class FaultyRig(RecordedRig):
         super().__init__(Recording(small_sweep()))
         self.timed = []
 
+    def prepare(self, problem, tactic):
+        if self.faults.get(tactic) == "hangs when bound":
+            time.sleep(600)
+        super().prepare(problem, tactic)
+
     def measure(self, problem, tactic, best_us):
         match self.faults.get(tactic) or self.faults.get(problem):
             case "crashes":
