@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 Kernel = Callable[..., None]
 
 MIN_COMPILER_VERSION = (4, 9)
+_FOLDER_MODE = 0o755  # Whatever the umask: a folder that a group can write to is not trusted.
 
 
 class KernelCache:
@@ -73,7 +74,7 @@ class KernelCache:
         if path := self._find(spec):
             result.set_result(path)
         elif self.can_compile:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(mode=_FOLDER_MODE, parents=True, exist_ok=True)
             result = self._pool.submit(spec, self.folder / file_name(spec), urgent=urgent)
         else:
             result.set_exception(
@@ -108,7 +109,7 @@ def kernel_cache() -> KernelCache:
     named = [] if precompiled is None else [precompiled]
     own = settings.kernels_dir()
     try:
-        own.mkdir(mode=0o755, parents=True, exist_ok=True)
+        own.mkdir(mode=_FOLDER_MODE, parents=True, exist_ok=True)
     except OSError as error:
         return KernelCache(_temporary_folder(f"Cannot create {own} ({error.strerror})"), named)
     if not _is_trusted(own):

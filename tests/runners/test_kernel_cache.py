@@ -167,6 +167,15 @@ def test_code_loads_only_from_a_folder_that_is_ours_or_named(cache, environment,
     assert fresh_cache().is_compiled(spec(7))
 
 
+def test_kernels_compiled_ahead_under_a_group_umask_are_trusted(sources, environment, tmp_path):
+    umask = os.umask(0o002)  # Ubuntu's default.
+    try:
+        KernelCache(tmp_path / "kernels", max_workers=1).compile(spec(41)).result()
+    finally:
+        os.umask(umask)
+    assert kernel_cache.__wrapped__().is_compiled(spec(41))
+
+
 def test_a_cache_that_cannot_be_created_falls_back_to_a_temporary_one(environment, tmp_path):
     (tmp_path / "kernels").write_text("in the way")
     assert os.access(kernel_cache.__wrapped__().folder, os.W_OK)
