@@ -16,7 +16,7 @@ from autotune_model.runners import nvfp4
 from autotune_model.runners.operands import (
     ALIGNMENT_BYTES,
     DTYPE_NAMES,
-    check_tensor,
+    check_scalar,
     empty_output,
     problem_of,
 )
@@ -132,10 +132,7 @@ def _check_quantize(x: Tensor, global_scale: Tensor) -> None:
             f"x must be [M, K] or [B, M, K] with K a positive multiple of {nvfp4.BLOCK}, "
             f"not {tuple(x.shape)}"
         )
-    check_tensor("global_scale", global_scale, (torch.float32,), x.device, aligned=False)
-    if global_scale.numel() != 1:
-        shape = tuple(global_scale.shape)
-        raise InputError(f"global_scale must have one element, not shape {shape}")
+    check_scalar("global_scale", global_scale, x.device)
 
 
 def _quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:

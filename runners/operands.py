@@ -26,26 +26,21 @@ def problem_of(
     column_major: bool = False,
 ) -> Problem:
     """Raises InputError. Reads no tensor's data, so it never synchronises."""
-    if output_dtype not in DTYPE_NAMES:
-        raise InputError(
-            f"output_dtype must be one of {', '.join(OUTPUT_DTYPES)}, not {output_dtype}"
-        )
+    dtype_name = output_dtype_name("output_dtype", output_dtype)
     device = act_fp4.device
     check_tensor("act_fp4", act_fp4, PACKED_DTYPES, device)
     check_tensor("weight", weight, PACKED_DTYPES, device)
     groups, m, n, k = _sizes(act_fp4, weight)
     check_scales("act_sf", act_sf, groups, m, k, device)
     check_scales("weight_scale", weight_scale, groups, n, k, device)
-    check_tensor("alpha", alpha, (torch.float32,), device, aligned=False)
-    if alpha.numel() != 1:
-        raise InputError(f"alpha must have one element, not shape {tuple(alpha.shape)}")
+    check_scalar("alpha", alpha, device)
     form: tuple[str, ...] = ("column_major",) if column_major else ()
     if bias is not None:
         check_tensor("bias", bias, (output_dtype,), device)
         if bias.shape != (n,):
             raise InputError(f"bias must have shape ({n},), not {tuple(bias.shape)}")
         form = ("bias", *form)
-    return Problem(m, n, k, "nvfp4", DTYPE_NAMES[output_dtype], "gemm", groups, form)
+    return Problem(m, n, k, "nvfp4", dtype_name, "gemm", groups, form)
 
 
 def empty_output(problem: Problem, device: torch.device | str, batched: bool = False) -> Tensor:
@@ -74,6 +69,24 @@ def check_tensor(
         raise InputError(f"{name} must start on a {ALIGNMENT_BYTES}-byte boundary: clone it")
 
 
+def output_dtype_name(name: str, dtype: torch.dtype) -> str:
+    if dtype not in DTYPE_NAMES:
+        raise InputError(f"{name} must be one of {', '.join(OUTPUT_DTYPES)}, not {dtype}")
+    return DTYPE_NAMES[dtype]
+
+
+def check_scalar(name: str, tensor: Tensor, device: torch.device) -> None:
+    check_tensor(name, tensor, (torch.float32,), device, aligned=False)
+    if tensor.numel() != 1:
+        raise InputError(f"{name} must have one element, not shape {tuple(tensor.shape)}")
+
+
+def unpacked_k(half_k: int) -> int:
+    if half_k == 0 or 2 * half_k % BLOCK:
+        raise InputError(f"act_fp4 has K = {2 * half_k}, not a positive multiple of {BLOCK}")
+    return 2 * half_k
+
+
 def check_scales(
     name: str, scales: Tensor, groups: int, rows: int, k: int, device: torch.device
 ) -> None:
@@ -93,6 +106,4 @@ def _sizes(act_fp4: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
     if weight_shape[:-2] + weight_shape[-1:] != (*batch, half_k) or len(weight_shape) < 2:
         expected = ", ".join(map(str, (*batch, "N", half_k)))
         raise InputError(f"weight must be [{expected}] to match act_fp4, not {weight_shape}")
-    if half_k == 0 or 2 * half_k % BLOCK:
-        raise InputError(f"act_fp4 has K = {2 * half_k}, not a positive multiple of {BLOCK}")
-    return batch[0] if batch else 1, m, weight_shape[-2], 2 * half_k
+    return batch[0] if batch else 1, m, weight_shape[-2], unpacked_k(half_k)

@@ -9,11 +9,13 @@ from torch import Tensor
 from autotune_model.runners.kernels.grouped_layout import GLU_RUN, MAX_EXPERTS, MAX_ROWS
 from autotune_model.runners.nvfp4 import BLOCK, scale_bytes
 from autotune_model.runners.operands import (
-    DTYPE_NAMES,
     OUTPUT_DTYPES,
     PACKED_DTYPES,
+    check_scalar,
     check_scales,
     check_tensor,
+    output_dtype_name,
+    unpacked_k,
 )
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.grouped_form import ACTIVATIONS, GroupedForm, form_of
@@ -55,9 +57,8 @@ def grouped_problem_of(
     act_fp4, weight, act_sf, weight_scale, alpha, offsets, prob, extra = operands
     if activation not in (*ACTIVATIONS, None):
         raise InputError(f"activation must be {' or '.join(ACTIVATIONS)}, not {activation!r}")
-    if output_dtype not in DTYPE_NAMES:
-        name = "preactivation" if variant == "backward" else "output_dtype"
-        raise InputError(f"{name} must be one of {', '.join(OUTPUT_DTYPES)}, not {output_dtype}")
+    argument = "preactivation" if variant == "backward" else "output_dtype"
+    dtype_name = output_dtype_name(argument, output_dtype)
     device = act_fp4.device
     check_tensor("act_fp4", act_fp4, PACKED_DTYPES, device)
     check_tensor("weight", weight, PACKED_DTYPES, device)
@@ -70,13 +71,11 @@ def grouped_problem_of(
     if prob is not None:
         _check_vector("prob", prob, torch.float32, m, "row", device)
     form = GroupedForm(activation, variant, prob is not None, offsets is not None)
-    problem = form.problem(m, n, k, DTYPE_NAMES[output_dtype], experts)
+    problem = form.problem(m, n, k, dtype_name, experts)
     if reason := why_invalid(problem):
         raise InputError(reason)
     if extra is not None and variant == "quantized":
-        check_tensor("global_scale", extra, (torch.float32,), device, aligned=False)
-        if extra.numel() != 1:
-            raise InputError(f"global_scale must have one element, not shape {tuple(extra.shape)}")
+        check_scalar("global_scale", extra, device)
     elif extra is not None:
         check_tensor("preactivation", extra, (output_dtype,), device)
         if extra.shape != (m, 2 * n):
@@ -149,6 +148,4 @@ def _sizes(act_fp4: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
     if weight.dim() != 3 or weight.shape[2] != half_k:
         shape = tuple(weight.shape)
         raise InputError(f"weight must be [E, N, {half_k}] to match act_fp4, not {shape}")
-    if half_k == 0 or 2 * half_k % BLOCK:
-        raise InputError(f"act_fp4 has K = {2 * half_k}, not a positive multiple of {BLOCK}")
-    return weight.shape[0], m, weight.shape[1], 2 * half_k
+    return weight.shape[0], m, weight.shape[1], unpacked_k(half_k)

@@ -134,14 +134,12 @@ class GroupedCheck:
         # Each must be the nearest there is, to within half the step of its format.
         ideal = size.amax(2, keepdim=True) / E2M1_MAX
         half_step = (ideal / 16).clamp(min=2**-10)
-        are_scales_near = (scales - ideal).abs() <= half_step + slack.amax(
-            2, keepdim=True
-        ) / E2M1_MAX
+        scale_slack = slack.amax(2, keepdim=True) / E2M1_MAX
+        are_scales_near = (scales - ideal).abs() <= half_step + scale_slack
         half_step = scales / 4 * (1 + (size > 2 * scales) + 2 * (size > 4 * scales))
         got = dequantize(packed, swizzled).view_as(wanted)
-        are_values_near = (got - wanted).abs() <= half_step.maximum(
-            size - E2M1_MAX * scales
-        ) + slack
+        saturation = size - E2M1_MAX * scales
+        are_values_near = (got - wanted).abs() <= half_step.maximum(saturation) + slack
         return bool(are_scales_near.all() & are_values_near.all())
 
 
