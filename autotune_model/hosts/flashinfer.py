@@ -122,7 +122,7 @@ class _Call:
         return report() if report else self._host_time_ms(runner, inputs, tactic, *args, **kwargs)
 
     def _tune(self, host_profile: Any) -> None:
-        # Preparing the CuTe DSL runner compiles all that it lists, so for now it lists nothing.
+        # Preparing the CuTe DSL runner compiles all that it lists, so it lists nothing yet.
         self._shortlist = []
         entries = self._agreed_entries(host_profile)
         timer = HostTimer(lambda position: self._time_ms(*entries[position]))
