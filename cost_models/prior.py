@@ -146,15 +146,15 @@ class Prior:
             for number, family in enumerate(self.families)
             if family.model and len(rows := np.flatnonzero(entries.family == number))
         ]
-        kernels = entries.kernel
+        is_contender = np.ones(len(correction), dtype=bool)
         if contests and estimates:
-            expected = np.full(len(kernels), np.inf)
+            expected = np.full(len(correction), np.inf)
             for _, rows, estimate in estimates:
                 expected[rows] = estimate.roofline + estimate.correction
-            best = expected.reshape(contests, -1).min(axis=1).repeat(len(kernels) // contests)
-            kernels = np.where(expected > best + CONTENDER_GAP, -1, kernels)
+            best = expected.reshape(contests, -1).min(axis=1).repeat(len(expected) // contests)
+            is_contender = expected <= best + CONTENDER_GAP
         for model, rows, estimate in estimates:
-            model.refine(estimate, kernels[rows])
+            model.refine(estimate, entries.kernel[rows], is_contender[rows])
             correction[rows], variance[rows] = estimate.correction, estimate.variance
             points.costs_us[rows] *= np.exp(model.log_factors)
         return correction, variance

@@ -42,6 +42,7 @@ class Regression:
         squared_error = (target - basis @ self._coefficients) ** 2
         weighted = np.column_stack([squared_error * weight, weight])
         self._errors = _closeness(basis[:, linear:]).T @ weighted
+        self.typical_variance = float(2 * squared_error.mean())
 
     def mean(self, inputs: Inputs) -> Floats:
         return _basis([(self, slice(None))], inputs) @ self._coefficients
@@ -73,10 +74,16 @@ def mean_and_variance(runs: Runs, inputs: Inputs) -> tuple[Floats, Floats]:
 def _basis(runs: Runs, inputs: Inputs) -> Floats:
     """The linear inputs, then the similarity to each anchor of the row's regression, then 0."""
     left = Space(inputs.place).left
-    apart = np.full((len(left), max(fit._anchors.shape[1] for fit, _ in runs)), np.inf)
-    for fit, rows in runs:
-        np.matmul(left[rows], fit._anchors, out=apart[rows, : fit._anchors.shape[1]])
-    return np.concatenate([inputs.linear, np.reciprocal(apart, out=apart)], axis=1)
+    linear = inputs.linear.shape[1]
+    counts = [fit._anchors.shape[1] for fit, _ in runs]
+    basis = np.empty((len(left), linear + max(counts)))
+    basis[:, :linear] = 1
+    for (fit, rows), count in zip(runs, counts, strict=True):
+        np.matmul(left[rows], fit._anchors, out=basis[rows, linear : linear + count])
+        basis[rows, linear + count :] = np.inf
+    np.reciprocal(basis, out=basis)
+    basis[:, :linear] = inputs.linear
+    return basis
 
 
 def _closeness(similarity: Floats) -> Floats:

@@ -1,15 +1,15 @@
 """What perf tables teach about one family of kernels."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import fields
-from itertools import pairwise, starmap
+from itertools import accumulate, pairwise, starmap
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from autotune_model.cost_models import roofline
-from autotune_model.cost_models.arrays import Floats, Ints, number_of, rows_at
+from autotune_model.cost_models.arrays import Bools, Floats, Ints, number_of, rows_at
 from autotune_model.cost_models.features import Points, points_of
 from autotune_model.cost_models.regression import Inputs, Regression, mean_and_variance
 from autotune_model.cost_models.table_sources import TableRows
@@ -71,30 +71,38 @@ class TableModel:
     def estimate(self, points: Points) -> Estimate:
         """From what the whole family's rows show."""
         expected, inputs = self._roofline(points)
-        correction, variance = mean_and_variance([(self._family_fit, slice(None))], inputs)
-        return Estimate(expected, correction, variance + KERNEL_SD**2, inputs)
+        variance = np.full(len(expected), self._family_fit.typical_variance + KERNEL_SD**2)
+        return Estimate(expected, self._family_fit.mean(inputs), variance, inputs)
 
-    def refine(self, estimate: Estimate, kernels: Ints) -> None:
-        """Correct it in place by each kernel's own rows. A kernel of -1 is left as it is."""
-        rows = np.flatnonzero((kernels >= 0) & (self._rows_of_kernel[kernels] >= LEAST_KERNEL_ROWS))
-        if not len(rows):
-            return
-        rows = rows[np.argsort(kernels[rows], kind="stable")]
-        ends = {kernel: row + 1 for row, kernel in enumerate(kernels[rows].tolist())}
-        own_rows = starmap(slice, pairwise([0, *ends.values()]))
-        runs = list(zip(map(self._fit, ends), own_rows, strict=True))
-        extra, estimate.variance[rows] = mean_and_variance(runs, rows_at(estimate.inputs, rows))
-        estimate.correction[rows] += extra
+    def refine(self, estimate: Estimate, kernels: Ints, is_contender: Bools) -> None:
+        """In place: contenders by their kernels' own rows, and the variance of unknown kernels."""
+        is_known = (kernels >= 0) & (self._rows_of_kernel[kernels] >= LEAST_KERNEL_ROWS)
+        if len(rows := np.flatnonzero(~is_known)):
+            whole = [(self._family_fit, slice(None))]
+            _, variance = mean_and_variance(whole, rows_at(estimate.inputs, rows))
+            estimate.variance[rows] = variance + KERNEL_SD**2
+        if len(rows := np.flatnonzero(is_known & is_contender)):
+            rows = rows[np.argsort(kernels[rows], kind="stable")]
+            ends = {kernel: row + 1 for row, kernel in enumerate(kernels[rows].tolist())}
+            if new := [kernel for kernel in ends if kernel not in self._kernel_fits]:
+                self._fit_kernels(new)
+            fits = [self._kernel_fits[kernel] for kernel in ends]
+            runs = list(zip(fits, _slices(ends.values()), strict=True))
+            extra, estimate.variance[rows] = mean_and_variance(runs, rows_at(estimate.inputs, rows))
+            estimate.correction[rows] += extra
 
-    def _fit(self, kernel: int) -> Regression:
-        if kernel not in self._kernel_fits:
-            sample = self._sample(np.flatnonzero(self._kernel_of_row == kernel), KERNEL_ROWS)
-            expected, inputs = self._roofline(self._points(sample))
-            left = self._rows.log_latency[sample] - expected - self._family_fit.mean(inputs)
+    def _fit_kernels(self, kernels: Sequence[int]) -> None:
+        own_rows = (np.flatnonzero(self._kernel_of_row == kernel) for kernel in kernels)
+        samples = [self._sample(rows, KERNEL_ROWS) for rows in own_rows]
+        sample = np.concatenate(samples)
+        expected, inputs = self._roofline(self._points(sample))
+        error, noise = self._rows.log_latency[sample] - expected, self._noise_variance(sample)
+        for kernel, rows in zip(kernels, _slices(accumulate(map(len, samples))), strict=True):
+            own = rows_at(inputs, rows)
+            left = error[rows] - self._family_fit.mean(own)
             self._kernel_fits[kernel] = Regression(
-                inputs, left, self._noise_variance(sample), KERNEL_SD, KERNEL_ANCHORS
+                own, left, noise[rows], KERNEL_SD, KERNEL_ANCHORS
             )
-        return self._kernel_fits[kernel]
 
     def _key(self, candidate: Candidate) -> Hashable:
         """Tactics that differ only in how one kernel is scheduled share their rows."""
@@ -123,6 +131,10 @@ class TableModel:
         order = np.column_stack([points.position, points.position > 0])
         linear = np.hstack([shares * FACTOR_SD, order * POSITION_SD])
         return expected, Inputs(np.hstack([points.place, shares]), linear)
+
+
+def _slices(ends: Iterable[int]) -> Iterator[slice]:
+    return starmap(slice, pairwise([0, *ends]))
 
 
 def _has_twins(candidates: Sequence[Candidate]) -> bool:
