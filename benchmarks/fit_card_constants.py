@@ -14,7 +14,7 @@ from autotune_model.cost_models.card_constants import CONSTANTS_FILE, CardConsta
 from autotune_model.cost_models.database.operators import PROFILES
 from autotune_model.tactics.decoders import blackwell
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.geometry import Geometry, swapped
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.problem import Problem
 from benchmarks.published_tables import BLACKWELL, VERSIONS, measured
@@ -74,7 +74,7 @@ def typical_geometries(device: Device) -> list[Geometry]:
         clusters = {128: ((1, 1), (1, 2)), 256: ((2, 1), (2, 2), (4, 2))}
         tiles = product(clusters, (64, 128, 256))
         plain = [blackwell.cutedsl(tile, each) for tile in tiles for each in clusters[tile[0]]]
-    return [blackwell.swapped(geometry, swap) for geometry in plain for swap in (False, True)]
+    return [swapped(geometry, swap) for geometry in plain for swap in (False, True)]
 
 
 def _fit_in_roofline(

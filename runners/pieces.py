@@ -22,7 +22,7 @@ from autotune_model.runners.live_device import raw_stream
 from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, TILE_ROWS, scale_bytes
 from autotune_model.runners.operands import ALIGNMENT_BYTES, OUTPUT_DTYPES
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.geometry import Geometry, swapped
 from autotune_model.tactics.problem import Problem
 
 WORKSPACE_BYTES = 32 << 20  # The part of the scratch cap that a library may use for itself.
@@ -130,17 +130,7 @@ def along_tokens(geometry: Geometry, transposed: bool, decoded: bool) -> Geometr
     geometry = replace(
         geometry, predecode_act=decoded, predecode_weight=decoded, tensor_cores=True, swap_ab=False
     )
-    if not transposed:
-        return geometry
-    return replace(
-        geometry,
-        tile_m=geometry.tile_n,
-        tile_n=geometry.tile_m,
-        cluster_m=geometry.cluster_n,
-        cluster_n=geometry.cluster_m,
-        raster_m=None if geometry.raster_m is None else not geometry.raster_m,
-        swap_ab=True,
-    )
+    return swapped(geometry, transposed)
 
 
 def bind_pieces(plan: Plan, device: Device, bind_piece: Callable[[Piece], Multiply]) -> Launch:

@@ -1,6 +1,6 @@
 """How a kernel divides its work: all that the predictor knows about a tactic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,3 +27,18 @@ class Geometry:
     predecode_act: bool | None = None
     predecode_weight: bool | None = None
     list_position: int | None = None  # Rank in the library's own heuristic order.
+
+
+def swapped(geometry: Geometry, swap_ab: bool) -> Geometry:
+    """A swapped kernel's M is the problem's N, and ``Geometry`` speaks of the problem."""
+    if not swap_ab:
+        return geometry
+    return replace(
+        geometry,
+        tile_m=geometry.tile_n,
+        tile_n=geometry.tile_m,
+        cluster_m=geometry.cluster_n,
+        cluster_n=geometry.cluster_m,
+        raster_m=None if geometry.raster_m is None else not geometry.raster_m,
+        swap_ab=True,
+    )

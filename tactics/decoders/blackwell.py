@@ -61,18 +61,3 @@ def cutedsl(
     tile_k = mma_tile[2] if len(mma_tile) > 2 else CUTEDSL_TILE_K
     geometry = cutlass_sm10x((rows, mma_tile[1], tile_k), (cluster[0], cluster[1]))
     return replace(geometry, two_cta=two_cta)
-
-
-def swapped(geometry: Geometry, swap_ab: bool) -> Geometry:
-    """A swapped kernel's M is the problem's N, and ``Geometry`` speaks of the problem."""
-    if not swap_ab:
-        return geometry
-    return replace(
-        geometry,
-        tile_m=geometry.tile_n,
-        tile_n=geometry.tile_m,
-        cluster_m=geometry.cluster_n,
-        cluster_n=geometry.cluster_m,
-        raster_m=None if geometry.raster_m is None else not geometry.raster_m,
-        swap_ab=True,
-    )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autotune_model.tactics.decoders import blackwell
 from autotune_model.tactics.decoders.blackwell import UNKNOWN, are_sizes, is_index, is_size
-from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.geometry import Geometry, swapped
 
 _SM100_TILES = ((128, 64, 128), (128, 256, 128), (128, 128, 256), (128, 256, 256))
 _SM103_TILES = (*_SM100_TILES, (128, 128, 768), (128, 192, 768), (128, 256, 768))
@@ -32,7 +32,7 @@ def _sm10x(
 
 # Stream-K splits K by an amount that depends on the shape.
 _SM120 = tuple(
-    blackwell.swapped(replace(blackwell.cutlass_sm12x(tile), split_k=split_k), swap_ab)
+    swapped(replace(blackwell.cutlass_sm12x(tile), split_k=split_k), swap_ab)
     for tile in _SM120_TILES
     for split_k in (1, None)
     for swap_ab in (True, False)
@@ -60,7 +60,7 @@ def decode(backend: str, tactic: object, sm_version: int, count: int, position: 
                 tile, 2
             ) and are_sizes(cluster, 2):
                 geometry = _decode_kernel(tile, cluster, prefetch, kernel, extra)
-                return UNKNOWN if geometry is None else blackwell.swapped(geometry, swap_ab)
+                return UNKNOWN if geometry is None else swapped(geometry, swap_ab)
     return UNKNOWN
 
 

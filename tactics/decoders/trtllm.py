@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from autotune_model.tactics.decoders import blackwell
 from autotune_model.tactics.decoders.blackwell import UNKNOWN, are_sizes, is_index, is_size
-from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.geometry import Geometry, swapped
 
 _SM100_TILES = ((128, 128, 256), (128, 256, 256), (128, 64, 128), (128, 256, 128))
 _SM103_TILES = ((128, 128, 768), (128, 256, 768))
@@ -97,7 +97,7 @@ def _sm10x_cutedsl(*fields: object) -> Geometry:
         ):
             geometry = blackwell.cutedsl(tile, cluster)
             geometry = replace(geometry, prefetch=prefetch, swizzle=swizzle, raster_m=raster_m)
-            return blackwell.swapped(geometry, swap_ab)
+            return swapped(geometry, swap_ab)
     return UNKNOWN
 
 
@@ -119,5 +119,5 @@ def _rubin(*fields: object) -> Geometry:
                 # Cluster launch control starts one cluster for each tile, and steals work.
                 persistent=scheduler == "static",
             )
-            return blackwell.swapped(geometry, swap_ab)
+            return swapped(geometry, swap_ab)
     return UNKNOWN
