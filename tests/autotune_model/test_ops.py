@@ -87,6 +87,26 @@ def test_one_compiled_graph_serves_every_m(device):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("k", [464, 3696])
+def test_stale_nan_in_the_allocator_reaches_no_result_eager_or_compiled(device, k):
+    _, weight, _, weight_scale, alpha, _ = nvfp4.random_operands(Problem(1, 40, k), device)
+    global_scale = torch.full((1,), 400.0, device=device)
+
+    def linear(x):
+        packed, scales = ops.nvfp4_quantize(x, global_scale)
+        return packed, scales, ops.nvfp4_gemm(packed, weight, scales, weight_scale, alpha, x.dtype)
+
+    torch.compiler.reset()
+    for call in (linear, torch.compile(linear, backend="aot_eager", fullgraph=True, dynamic=True)):
+        for m in (1, 31, 33, 129):
+            x = torch.randn(m, k, device=device, dtype=torch.bfloat16)
+            # Freed at once, so that the scales are likely to be given this memory.
+            torch.full((nvfp4.scale_bytes(m, k),), nvfp4.E4M3_NAN, dtype=torch.uint8, device=device)
+            packed, scales, out = call(x)
+            assert nvfp4.E4M3_NAN not in scales
+            assert matches_reference((packed, weight, scales, weight_scale, alpha), out)
+
+
 @pytest.mark.parametrize(
     ("name", "x", "global_scale"),
     [
