@@ -16,7 +16,8 @@ EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 TIMING_PRICE = 0.0007
 # Timings over the allowance raise their price, and timings saved lower it, within bounds.
-TIMINGS_PER_E_FOLD = 5.0
+# Counted in allowances, the debt of the first problems, which teach the most, is repaid slowly.
+ALLOWANCES_PER_E_FOLD = 2.0
 MAX_FALL, MAX_RISE = 3.0, 2.3  # In e-folds.
 SCARCE_COMPILE_PRICE = 0.01  # Added once a warm-up has made its allowance of compiles.
 MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
@@ -59,7 +60,8 @@ class Prices:
 
     @property
     def of_timing(self) -> float:
-        drift = min(max(self._overspent_timings / TIMINGS_PER_E_FOLD, -MAX_FALL), MAX_RISE)
+        overspent = self._overspent_timings / self._allowance.timings
+        drift = min(max(overspent / ALLOWANCES_PER_E_FOLD, -MAX_FALL), MAX_RISE)
         return TIMING_PRICE * math.exp(drift) / self._generosity
 
     @property

@@ -34,7 +34,7 @@ LOCAL_SD = 0.04  # What no factor explains, when memory decides...
 SM_LOCAL_SD = 0.05  # ...and what is added when the SMs do.
 PROBLEM_SD = 0.018  # Common to all tactics of a problem, and again half of it to each family.
 OWN_SD = 0.004  # Of one tactic at one problem...
-OWN_SHARE = 0.2  # ...with this share of its other local errors.
+OWN_SHARE = 0.5  # ...with this share of its other local errors.
 # On the lengths of the features: kernels stay alike for longer, and problems for less.
 GEOMETRY_ZOOM, PROBLEM_ZOOM = 0.8, 4.0
 

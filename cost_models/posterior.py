@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 # These bound the time of a decision, however long a warm-up runs.
 REMEMBERED_TIMINGS = 3000
 KEPT_FROM_A_PROBLEM = 24
-CONSULTED_TIMINGS, CONSULTED_BESIDE_TABLES = 160, 96
+CONSULTED_TIMINGS, CONSULTED_BESIDE_TABLES = 128, 64
 
 LOSER_SD = 0.6  # For each unit of gap: how badly a loser loses says little about winners.
 # The roofline alone leaves about 0.05. Tables of this very GPU get more benefit of the doubt.
