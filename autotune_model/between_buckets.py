@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 
+from autotune_model.cost_models.belief import Belief
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.problem import Problem
 
 BUCKET_GAIN = 0.03  # What an extra bucket must be expected to save.
-HOPELESS_GAP = 0.4  # In log latency, behind the winner.
+HOPELESS_GAP = 0.35  # In log latency, behind the winner. With no table, twice that.
 FINEST_STEP = 8  # No tensor-core tile is finer.
 # With no table, a prediction must beat the winner of the bucket above by this much to replace it.
 TRUST_IN_BUCKET = 0.15
@@ -36,6 +37,11 @@ def choose_between_buckets(
         is_above = np.array([candidate.tactic == above for candidate in candidates])
         score = score - TRUST_IN_BUCKET * belief.expectations.doubt**2 * is_above
     return candidates[int(score.argmin())]
+
+
+def hopeless_tactics(belief: Belief, candidates: Sequence[Candidate], winner: int) -> set[Tactic]:
+    bound = belief.mean[winner] + HOPELESS_GAP * (1 + belief.expectations.doubt)
+    return {each.tactic for each in compress(candidates, (belief.mean > bound).tolist())}
 
 
 def extra_buckets(

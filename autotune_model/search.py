@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune_model.between_buckets import HOPELESS_GAP, extra_buckets
+from autotune_model.between_buckets import extra_buckets, hopeless_tactics
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.prices import EFFORTS, Effort, Prices
@@ -136,8 +136,7 @@ class Search:
         rising = passed_over[np.argsort(gains[passed_over])].tolist()
         forgone = {trial.candidates[i].compile_key: float(gains[i]) for i in rising}
         trial.prices.close_problem(chosen_timings, forgone)
-        behind = np.flatnonzero(trial.belief.mean > trial.belief.mean[winner] + HOPELESS_GAP)
-        self._hopeless[problem] = {trial.candidates[i].tactic for i in behind.tolist()}
+        self._hopeless[problem] = hopeless_tactics(trial.belief, trial.candidates, winner)
         self.predictor.learn(problem, trial.belief, trial.is_working)
 
     def _is_late(self) -> bool:

@@ -12,7 +12,7 @@ from autotune_model.cost_models.prior import CONTENDER_GAP, Expectations
 
 EARLIER_WEIGHT = 8.0  # Against this problem's surprises, earlier ones count as this many.
 LEAST_SURPRISE, MOST_SURPRISE = 0.01, 9.0  # The second is relative: three standard deviations.
-CAUTION = 0.3  # An untimed pick is charged this many standard deviations.
+CAUTION = 0.15  # An untimed pick is charged this many standard deviations.
 # Errors follow Student's t with 4 degrees of freedom, whose width is this share of its deviation.
 T_WIDTH = math.sqrt(0.5)
 T_90_PERCENT = 2.132 * T_WIDTH  # Standard deviations to each side that hold 90%.

@@ -1,6 +1,8 @@
 import statistics
 from dataclasses import replace
 
+import numpy as np
+
 from autotune_model.between_buckets import choose_between_buckets, extra_buckets
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.tactics.problem import Problem
@@ -42,3 +44,25 @@ def test_a_bucket_is_added_only_where_a_new_tactic_should_win():
 
     assert added([256, 384, 512]) == [320]
     assert added([256, 512]) == added([]) == []
+
+
+def test_a_tactic_is_left_out_of_a_gap_only_if_hopeless_on_both_sides():
+    below, above = (replace(LAYER, m=m) for m in (256, 512))
+    winners = {each: BY_ROWS[each.m].tactic for each in (below, above)}
+    listed = [BY_ROWS[rows] for rows in (256, 384, 512)]
+
+    def added(*sides):
+        hopeless = {side: {BY_ROWS[384].tactic} for side in sides}
+        return [p.m for p in extra_buckets(Predictor(H100), winners, lambda _: listed, hopeless)]
+
+    assert added(below) == added(above) == [320]
+    assert added(below, above) == []
+
+
+def test_token_counts_compared_together_are_predicted_as_if_alone():
+    model = next(iter(models(TRITON)))
+    predictor = Predictor(H100, model.tables)
+    problems = [replace(model.sweep.contests[0].problem, m=m) for m in (160, 192, 224)]
+    candidates = model.sweep.candidates
+    alone = [predictor.belief(each, candidates).cautious_mean for each in problems]
+    np.testing.assert_allclose(predictor.compare(problems, candidates), alone, atol=1e-6)
