@@ -3,20 +3,24 @@ BIN := .venv/bin
 
 .PHONY: demo test
 
-demo: .venv/installed
+demo: .venv/kernels-installed
 	$(BIN)/autotune-model demo
 
-test: .venv/installed
+test: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p autotune_model
 	$(BIN)/pytest
 
-.venv/installed: setup.cfg
+.venv/kernels-installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[kernels]"
+	touch $@
+
+# The tests drive only FlashInfer's autotuner; its kernels' libraries could move our pins.
+.venv/test-installed: .venv/kernels-installed
 	$(BIN)/pip install --quiet --editable ".[test]"
-	# The tests drive only FlashInfer's autotuner; its kernels' libraries could move our pins.
 	$(BIN)/pip install --quiet --no-deps --no-compile \
 		"flashinfer-python==0.7.8; python_version >= '3.11'"
 	touch $@
