@@ -10,7 +10,6 @@ from autotune_model.runners.direct_launch import DirectTactic, is_ragged, requir
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 
 # Raise it with any change to the kernel's speed: stored timings and winners then lose their say.
@@ -27,20 +26,7 @@ _CANDIDATES = {
     tactic: Candidate(
         "cuda_core",
         sub_tactic,
-        Geometry(
-            tile_m=tactic.tokens,
-            tile_n=tactic.features,
-            tile_k=_K_PER_WARP * tactic.warps,
-            cluster_m=1,
-            cluster_n=1,
-            split_k=1,
-            stages=1,
-            warps=tactic.warps,
-            persistent=False,
-            tensor_cores=False,
-            predecode_act=False,
-            predecode_weight=False,
-        ),
+        tactic.geometry(_K_PER_WARP, tensor_cores=False),
         family="autotune_model.cuda_core",
         version=VERSION,
         compile_key=f"cuda_core {tactic.tokens}x{tactic.features}",

@@ -16,7 +16,6 @@ from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.kernels.fused_layout import CHUNK_K, MAX_SPLIT_K, FusedLayout
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm
 from autotune_model.tactics.problem import Problem
 
@@ -67,11 +66,11 @@ def _fused_tactics() -> Iterator[tuple[FusedTactic, Candidate]]:
         # Unswapped, it is the weights that are predecoded, which only large tiles can repay.
         if not swap_ab and min(layout.tile_rows, layout.tile_columns) < 128:
             continue
-        tile_n, tile_m = (layout.tile_rows, layout.tile_columns)[:: 1 if swap_ab else -1]
-        name = ("wgmma", (tile_m, tile_n, layout.tile_k), swap_ab, layout.predecode)
         for split_k in range(1, 1 + (MAX_SPLIT_K if layout.can_split_k else 1)):
             tactic = FusedTactic(layout, swap_ab, split_k)
             geometry = tactic.geometry()
+            tile = (geometry.tile_m, geometry.tile_n, geometry.tile_k)
+            name = ("wgmma", tile, swap_ab, layout.predecode)
             candidate = Candidate(
                 "cutedsl", (*name, split_k), geometry, _FAMILY, VERSION, str(name)
             )
@@ -81,25 +80,12 @@ def _fused_tactics() -> Iterator[tuple[FusedTactic, Candidate]]:
 def _warp_mma_tactics() -> Iterator[tuple[DirectTactic, Candidate]]:
     for tile, warps in product(_WARP_MMA_TILES, (4, 8, 16)):
         name = ("mma", tile)
-        geometry = Geometry(
-            tile_m=tile[0],
-            tile_n=tile[1],
-            tile_k=CHUNK_K * warps,
-            cluster_m=1,
-            cluster_n=1,
-            split_k=1,
-            stages=1,
-            warps=warps,
-            swap_ab=True,
-            persistent=False,
-            tensor_cores=True,
-            predecode_act=False,
-            predecode_weight=False,
-        )
+        tactic = DirectTactic("autotune_model.runners.kernels.warp_mma", *tile, warps)
+        geometry = tactic.geometry(CHUNK_K, tensor_cores=True)
         candidate = Candidate(
             "cutedsl", (*name, warps), geometry, f"{_FAMILY}.mma", VERSION, str(name)
         )
-        yield DirectTactic("autotune_model.runners.kernels.warp_mma", *tile, warps), candidate
+        yield tactic, candidate
 
 
 _CANDIDATES: dict[_Tactic, Candidate] = dict([*_fused_tactics(), *_warp_mma_tactics()])

@@ -8,6 +8,7 @@ from autotune_model.runners.base import Launch, UnsupportedError
 from autotune_model.runners.kernel_cache import kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import raw_stream
+from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 
 # Of a launch's second and third dimensions.
@@ -34,6 +35,23 @@ class DirectTactic(NamedTuple):
 
     def spec(self, arch: str, ragged: bool, output_dtype: str) -> KernelSpec:
         return KernelSpec(self.module, arch, (self.tokens, self.features, ragged, output_dtype))
+
+    def geometry(self, k_per_warp: int, tensor_cores: bool) -> Geometry:
+        return Geometry(
+            tile_m=self.tokens,
+            tile_n=self.features,
+            tile_k=k_per_warp * self.warps,
+            cluster_m=1,
+            cluster_n=1,
+            split_k=1,
+            stages=1,
+            warps=self.warps,
+            swap_ab=True if tensor_cores else None,  # With no MMA, no operand is the first.
+            persistent=False,
+            tensor_cores=tensor_cores,
+            predecode_act=False,
+            predecode_weight=False,
+        )
 
     def bind(self, problem: Problem, arch: str) -> Launch:
         m, n, k = problem.m, problem.n, problem.k
