@@ -20,15 +20,19 @@ def quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     """``nvfp4.quantize`` for validated operands whose device is current."""
     index = x.get_device()
     kernel = _kernel(index, x.dtype)
-    if kernel is None or x.dim() != 2 or not x.numel():
+    if kernel is None or not x.numel():
         return nvfp4.quantize(x, global_scale)
     if not x.is_contiguous() or x.data_ptr() % ALIGNMENT_BYTES:
         x = x.clone(memory_format=torch.contiguous_format)
-    rows, k = x.shape
-    packed = empty_strided((rows, k // 2), (k // 2, 1), torch.uint8)
-    scales = empty_strided((nvfp4.scale_bytes(rows, k),), (1,), torch.uint8)
+    if x.dim() == 2:
+        batch, (rows, k) = 1, x.shape
+        packed = empty_strided((rows, k // 2), (k // 2, 1), torch.uint8)
+    else:
+        batch, rows, k = x.shape
+        packed = x.new_empty((batch, rows, k // 2), dtype=torch.uint8)
+    scales = empty_strided((batch * nvfp4.scale_bytes(rows, k),), (1,), torch.uint8)
     addresses = (x.data_ptr(), global_scale.data_ptr(), packed.data_ptr(), scales.data_ptr())
-    kernel(*addresses, raw_stream(index), rows, k)
+    kernel(*addresses, raw_stream(index), batch, rows, k)
     return packed, scales
 
 

@@ -20,7 +20,7 @@ from autotune_model.runners.kernel_cache import Kernel, kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.kernels import grouped_layout
 from autotune_model.runners.kernels.fused_layout import MAX_SPLIT_K, FusedLayout
-from autotune_model.runners.live_device import raw_stream
+from autotune_model.runners.live_device import empty_strided, raw_stream
 from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
@@ -213,7 +213,7 @@ def _bind(
         written = second.new_zeros((dprob_parts, m)) if dprob_parts else second
         if pads_scales:
             second.zero_()
-        scratch = out.new_empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+        scratch = empty_strided((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
         tensors = (*operands, out, written, scratch)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         kernel(*addresses, raw_stream(out.get_device()), *sizes)

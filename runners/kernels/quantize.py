@@ -30,10 +30,11 @@ class QuantizeKernel:
         values: Int64,
         scales: Int64,
         stream: CUstream,
+        batch: Int32,
         rows: Int32,
         k: Int32,
     ) -> None:
-        ctas = cute.ceil_div(rows, 128) * _CTAS_PER_BAND * cute.ceil_div(k >> 4, 32)
+        ctas = batch * cute.ceil_div(rows, 128) * _CTAS_PER_BAND * cute.ceil_div(k >> 4, 32)
         self._kernel(x, global_scale, values, scales, rows, k).launch(
             grid=(ctas, 1, 1), block=(32, _WARPS, 1), stream=stream, use_pdl=True
         )
@@ -60,10 +61,14 @@ class QuantizeKernel:
         ctas_per_row = cute.ceil_div(blocks, 32)
         row_group = cute.arch.block_idx()[0] // ctas_per_row
         block = cute.arch.block_idx()[0] % ctas_per_row * 32 + lane
-        first_row = row_group // _CTAS_PER_BAND * 128 + row_group % _CTAS_PER_BAND * _WARPS + warp
-        first_scale = nvfp4_bits.scale_address(scales, first_row, block, k)
+        # Scales are padded to whole bands in each batch entry, and values are not.
+        scale_row = row_group // _CTAS_PER_BAND * 128 + row_group % _CTAS_PER_BAND * _WARPS + warp
+        first_scale = nvfp4_bits.scale_address(scales, scale_row, block, k)
+        padded_rows = cute.ceil_div(rows, 128) * 128
+        entry = scale_row // padded_rows
+        first_row = scale_row - entry * padded_rows
         steps = range(_ROWS_PER_THREAD)
-        indices = [Int64(first_row + 32 * step) * blocks + block for step in steps]
+        indices = [Int64(entry * rows + first_row + 32 * step) * blocks + block for step in steps]
         inside = [(first_row + 32 * step < rows) & (block < blocks) for step in steps]
         cute.arch.griddepcontrol_wait()
 
@@ -80,4 +85,4 @@ class QuantizeKernel:
 
 
 def build(arch: str, dtype: str) -> Any:
-    return compile_entry(QuantizeKernel(dtype), arch, addresses=4, sizes=2)
+    return compile_entry(QuantizeKernel(dtype), arch, addresses=4, sizes=3)

@@ -20,11 +20,14 @@ def assert_quantises_as_torch_does(x, scale):
 
 
 @pytest.mark.parametrize("dtype", OUTPUT_DTYPES.values(), ids=str)
-@pytest.mark.parametrize(("rows", "k"), [(1, 16), (31, 464), (129, 3696), (512, 4096)])
-def test_quantising_matches_from_zero_blocks_to_saturation(rows, k, dtype):
+@pytest.mark.parametrize(
+    "shape", [(1, 16), (31, 464), (129, 3696), (512, 4096), (3, 5, 464), (2, 130, 1024)], ids=str
+)
+def test_quantising_matches_from_zero_blocks_to_saturation(shape, dtype):
     generator = torch.Generator().manual_seed(0)
-    sizes = 2.0 ** torch.randint(-20, 4, (rows, k // 16, 1), generator=generator)
-    x = (torch.randn(rows, k // 16, 16, generator=generator) * sizes).flatten(1).to(dtype)
+    blocks = (*shape[:-1], shape[-1] // 16)
+    sizes = 2.0 ** torch.randint(-20, 4, (*blocks, 1), generator=generator)
+    x = (torch.randn(*blocks, 16, generator=generator) * sizes).flatten(-2).to(dtype)
     assert_quantises_as_torch_does(x, 4 * nvfp4.global_scale_of(x))
 
 
