@@ -24,8 +24,8 @@ class Pruned:
 
 
 def newest(entries: Iterable[Entry]) -> dict[Hashable, Entry]:
-    """The last entry of each contest, whatever its versions."""
-    return {entry.contest: entry for entry in entries}
+    """Of each contest, whatever its versions. By time, as a merge appends old entries too."""
+    return {entry.contest: entry for entry in sorted(entries, key=lambda entry: entry.saved_at_s)}
 
 
 def compare(first: Iterable[Entry], second: Iterable[Entry]) -> Difference:

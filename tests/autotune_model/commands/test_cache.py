@@ -110,6 +110,15 @@ def test_prune_removes_what_matches_every_filter(own, filters, left):
     assert [m for m, _ in listed()] == left
 
 
+def test_an_older_winner_that_is_merged_in_supersedes_nothing(own, tmp_path):
+    write(own, entry(1, version="2"))
+    before = write(tmp_path / "before.jsonl", entry(1, version="2"))
+    text_of("cache", "merge", write(tmp_path / "old.jsonl", entry(1, tile=8, days_old=90)))
+    assert json_of("cache", "diff", before)["same"] == 1
+    assert json_of("cache", "prune", "--superseded")["removed"] == 1
+    assert listed() == [(1, "(64,)")]
+
+
 def test_one_bad_source_stops_a_merge_before_it_writes(own, tmp_path):
     good = write(tmp_path / "good.jsonl", entry(1))
     (tmp_path / "notes.txt").write_text("hello")
