@@ -9,7 +9,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -62,13 +62,16 @@ class _Sweep:
 
     tactics: Sequence[Any] = ()
     share: Sequence[Any] = ()  # This rank's.
-    # Set by the first timing. None means that the host times the tactic itself.
-    report: Callable[[Any], float] | None = None
+    # By the id of a tactic, from the first timing on. The host times any other tactic itself.
+    reports: dict[int, Callable[[], float]] = field(default_factory=dict)
     is_searched: bool = False
 
 
 class _Adapter:
-    """Each public method stands in for the tuner's method of the same name."""
+    """Each public method stands in for the tuner's method of the same name.
+
+    Arguments that a later host adds are passed on, as refusing one would stop the server.
+    """
 
     def __init__(self, tuner: Any, host: dict[str, Callable[..., Any]], session: Session) -> None:
         self._tuner = tuner
@@ -79,23 +82,26 @@ class _Adapter:
         self._after_merge: list[Callable[[], None]] = []
 
     def choose_one(
-        self, custom_op: str, runners: Any, tuning_config: Any, inputs: Any, **kwargs: Any
+        self, custom_op: str, runners: Any, tuning_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Ranks that miss their cache wait for the others, which never come if they hit theirs.
 
         So an op's first call always makes that one exchange. After it the caches are equal.
         """
-        choice = self._host["choose_one"](custom_op, runners, tuning_config, inputs, **kwargs)
+        choice = self._host["choose_one"](custom_op, runners, tuning_config, *args, **kwargs)
         strategy = tuning_config.distributed_tuning_strategy
         if custom_op in self._synchronised_ops or strategy.name != "PARALLEL":
             return choice
         if all(map(profiles.is_nvfp4_runner, runners)):
-            self.maybe_sync_cache_data(strategy, custom_op)
+            with self._session.guard():
+                self.maybe_sync_cache_data(strategy, custom_op)
         return choice
 
-    def maybe_sync_cache_data(self, strategy: Any, custom_op: str) -> Any:
+    def maybe_sync_cache_data(
+        self, strategy: Any, custom_op: str, *args: Any, **kwargs: Any
+    ) -> Any:
         self._synchronised_ops.add(custom_op)
-        result = self._host["_maybe_sync_cache_data"](strategy, custom_op)
+        result = self._host["_maybe_sync_cache_data"](strategy, custom_op, *args, **kwargs)
         while self._after_merge:
             with self._session.guard():
                 self._after_merge.pop()()
@@ -108,6 +114,7 @@ class _Adapter:
         input_tensors: Any,
         profile: Any,
         tuning_config: Any,
+        *args: Any,
         **kwargs: Any,
     ) -> Any:
         # Under MERGE, ranks time in lockstep, and any difference between them hangs.
@@ -122,7 +129,7 @@ class _Adapter:
         outer, self._sweep = self._sweep, _Sweep() if is_ours else None
         try:
             return self._host["_profile_runners"](
-                custom_op, runners, input_tensors, profile, tuning_config, **kwargs
+                custom_op, runners, input_tensors, profile, tuning_config, *args, **kwargs
             )
         finally:
             self._sweep = outer
@@ -155,12 +162,15 @@ class _Adapter:
             return latency_ms
 
         sweep = self._sweep
-        if sweep is not None and not sweep.is_searched:
+        if sweep is None or not sweep.share:
+            return time_ms(tactic)
+        if not sweep.is_searched:
             sweep.is_searched = True
             with self._session.guard():
                 has_bias = kwargs.get("bias") is not None
-                sweep.report = self._search(sweep, runner, inputs, tuning_config, has_bias, time_ms)
-        return time_ms(tactic) if sweep is None or sweep.report is None else sweep.report(tactic)
+                self._search(sweep, runner, inputs, tuning_config, has_bias, time_ms)
+        report = sweep.reports.get(id(tactic))
+        return report() if report else time_ms(tactic)
 
     def profile_tactics_in_subprocesses(
         self,
@@ -205,17 +215,16 @@ class _Adapter:
         config: Any,
         has_bias: bool,
         time_ms: Callable[[Any], float],
-    ) -> Callable[[Any], float] | None:
+    ) -> None:
         # Decoding needs the whole list: a CUTLASS index means nothing without the count.
         profile = profiles.trtllm_profile(runner, sweep.tactics, inputs, config, has_bias)
         if profile is None:
-            return None
+            return
         described = dict(zip(map(id, sweep.tactics), profile.candidates, strict=True))
         profile = replace(profile, candidates=[described[id(tactic)] for tactic in sweep.share])
         timer = HostTimer(lambda position: time_ms(sweep.share[position]))
         winner = self._session.tune(profile, timer.take)
         failed = [each for each in timer.samples_ms if timer.latency_ms(each) == math.inf]
-        positions = {id(sweep.share[each]): each for each in (*failed, winner) if each is not None}
-        return lambda tactic: (
-            timer.report(positions[id(tactic)]) if id(tactic) in positions else math.inf
-        )
+        sweep.reports = dict.fromkeys(map(id, sweep.share), lambda: math.inf)
+        for position in failed if winner is None else (*failed, winner):
+            sweep.reports[id(sweep.share[position])] = partial(timer.report, position)

@@ -190,6 +190,27 @@ def test_our_error_gives_one_warning_and_the_full_sweep(trtllm, gpu, monkeypatch
         assert gpu.latency_us(*shape, tactic) == best_us(gpu, shape)
 
 
+@pytest.mark.parametrize("change", ["merge takes more", "lists are copied", "split is bypassed"])
+def test_a_change_in_the_host_that_no_signature_shows_still_gets_winners(trtllm, gpu, change):
+    host = trtllm.autotuner.AutoTuner
+    sweep, choose_one = host._sweep, host.choose_one
+    if change == "merge takes more":
+
+        def merging(self, custom_op, runners, tuning_config, inputs, **kwargs):
+            self._maybe_sync_cache_data(tuning_config.distributed_tuning_strategy, custom_op, 30)
+            return choose_one(self, custom_op, runners, tuning_config, inputs, **kwargs)
+
+        host._maybe_sync_cache_data = lambda self, strategy, custom_op, timeout_s=None: None
+        host.choose_one = merging
+    elif change == "lists are copied":
+        host._sweep = lambda *a: sweep(*a[:5], [(*each,) for each in a[5]], *a[6:])
+    else:
+        host._maybe_parallelize_tactics = lambda *_: []
+        host._sweep = lambda *a: sweep(*a[:5], gpu.trtllm_tactics(1), *a[6:])
+    install()
+    assert list(warm_up(trtllm, 1)) == [(1, 7168, 2048)]
+
+
 def test_one_line_says_what_was_saved_and_the_timings_are_kept(trtllm, gpu, caplog):
     install()
     with trtllm.autotuner.autotune():
