@@ -36,6 +36,8 @@ COMMANDS = [
     "evaluate large.parquet --no-tables",
     "explain --sweep large.parquet --m 16 --n 4096 --k 4096 --dtype bfloat16",
     "report evaluation.json",
+    "import server-4.log --device b200 --output imported.parquet",
+    "import server-100.log --device b200 --output imported.parquet",
 ]
 
 # A child's getrusage() would count the memory of this process too.

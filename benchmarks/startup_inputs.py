@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import pyarrow as pa
@@ -63,6 +64,8 @@ def write_inputs(folder: Path) -> None:
     shutil.copy(DATA / "h100.parquet", folder / "large.parquet")
     for count in (100_000, 1_000_000):
         pq.write_table(_table(count), folder / f"rows-{count}.parquet")
+    for count in (4, 100):
+        (folder / f"server-{count}.log").write_text("".join(_log_lines(count)))
 
 
 def _problems(count: int) -> Iterator[Problem]:
@@ -75,6 +78,24 @@ def _entries(count: int) -> Iterator[Entry]:
     for number, problem in enumerate(_problems(count)):
         tactic = "cutedsl", ((128, 8 * (1 + number % 32), 128), 1 + number % 7, True)
         yield Entry(Winner(problem, BACKENDS, tactic, 12.5), "H100", "graph_cold", versions, 1.7e9)
+
+
+def _log_lines(layers: int) -> Iterator[str]:
+    """TensorRT-LLM's, for 14 buckets of 136 tactics. The times are made up."""
+    tiles, clusters = product((128, 256), (64, 128, 192, 256)), product((2, 4), (1, 2, 4))
+    tactics = [
+        *(("cutlass", index) for index in range(32)),
+        *(("cublaslt", index) for index in range(8)),
+        *(("cutedsl", (*each, False)) for each in product(tiles, clusters, (True, False))),
+    ]
+    draw = random.Random(layers).uniform
+    for layer, power, tactic in product(_problems(layers), range(14), tactics):
+        sizes = [[1 << power, layer.k // 2], [layer.n, layer.k // 2], [32768], [1835008], [1]]
+        yield (
+            "[TRT-LLM] [I] [Autotuner] Profiled runner=<NVFP4GemmUnifiedRunner object at 0x7f01>, "
+            f"tactic={tactic}, shapes=[{', '.join(f'torch.Size({each})' for each in sizes)}]: "
+            f"{draw(0.01, 1):.6f}ms.\n"
+        )
 
 
 def _table(rows: int) -> pa.Table:

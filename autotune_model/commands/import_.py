@@ -46,6 +46,8 @@ def run(args: Namespace) -> Report:
     if args.output:
         if args.output.exists() and any(map(args.output.samefile, args.files)):
             raise InputError(f"--output would overwrite {args.output}, which is being read")
+        if args.output.is_dir():
+            raise InputError(f"--output: {args.output} is a folder; name a file")
         if not args.output.parent.is_dir():
             raise InputError(f"--output: there is no folder {args.output.parent}")
         write_table(args.output, measurements)

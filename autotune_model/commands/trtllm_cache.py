@@ -9,6 +9,7 @@ from autotune_model.commands import Report
 from autotune_model.commands.arguments import add_model_arguments, token_count
 from autotune_model.commands.text_table import printable
 from autotune_model.hosts import plugin
+from autotune_model.hosts.trtllm_files import cache_sections
 from autotune_model.search import EFFORTS
 from autotune_model.shapes import load_shapes
 from autotune_model.tactics.errors import InputError
@@ -50,6 +51,8 @@ def run(args: Namespace) -> Report:
     top_bucket = 1 << args.max_tokens.bit_length() - 1
     problems = [Problem(top_bucket, n, k, output_dtype=args.output_dtype) for n, k in dense]
     autotuner = _import_host()
+    cache = autotuner.AutoTuner.get().profiling_cache
+    sections = cache_sections(args.output, cache.device_name) if args.output.exists() else set()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     plugin.install(args.effort)
     try:
@@ -58,13 +61,18 @@ def run(args: Namespace) -> Report:
                 _call_op(problem, args.backends)
     finally:
         plugin.uninstall()
-    cache = autotuner.AutoTuner.get().profiling_cache
+    entries = dict(cache.cache)
     # The 1.2 line refuses a file that lacks a section for each rank.
     for rank in range(1, args.tp):
+        if f"rank_{rank}" in sections:  # Saving would overwrite what that rank tuned for itself.
+            cache.load_cache(str(args.output), rank)
+            cache.cache = entries | cache.cache
+        else:
+            cache.cache = dict(entries)
         cache.save_cache(str(args.output), rank)
     left = [shape.layer for shape in shapes if shape.experts is not None]
-    data = {"output": str(args.output), "entries": len(cache.cache), "layers_left": left}
-    text = f"{args.output} has {len(cache.cache)} entries, for {len(dense)} shapes."
+    data = {"output": str(args.output), "entries": len(entries), "layers_left": left}
+    text = f"{args.output} has {len(entries)} entries, for {len(dense)} shapes."
     if left:
         text += f" The server will tune the expert layers itself: {', '.join(left)}."
     return Report(data, printable(text))

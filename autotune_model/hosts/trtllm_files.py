@@ -1,11 +1,11 @@
 """Reads TensorRT-LLM's cache files and logs as timings. Their text is data, and is never run."""
 
 import ast
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
-from autotune_model.text_files import read_text
+from autotune_model.text_files import parse_json, read_json, read_text
 
 # Real keys and tactics are a few hundred characters long.
 MAX_LITERAL_CHARS = 4096
@@ -62,8 +62,9 @@ def read_trtllm_file(path: Path, device_name: str | None) -> Imported:
     text = read_text(path, errors="replace")  # Progress bars leave cut-off characters in logs.
     # A log may be JSON too, one object a line.
     if _LOG_MARK not in text and text.lstrip().startswith("{"):
-        origin, records = _cache_records(path, text, device_name)
-        parse = _from_cache_entry
+        saved = parse_json(path, text)
+        origin, parse = _cache_origin(path, saved, device_name), _from_cache_entry
+        records = _cache_records(path, saved)
     elif _LOG_MARK in text:
         origin, parse = _log_origin(path, text, device_name), _from_log_line
         lines = enumerate(text.split("\n"), start=1)
@@ -86,22 +87,31 @@ def read_trtllm_file(path: Path, device_name: str | None) -> Imported:
     return Imported(measurements, len(timings) - len(usable), unreadable)
 
 
-def _cache_records(path: Path, text: str, device_name: str | None) -> tuple[_Origin, list[_Record]]:
-    try:
-        saved = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    match saved.get("metadata"):
+def cache_sections(path: Path, device_name: str) -> set[str]:
+    """The names in a cache file. One from another GPU is refused, which the host never does."""
+    saved = read_json(path)
+    _cache_origin(path, saved, device_name)
+    return set(saved)
+
+
+def _cache_origin(path: Path, saved: Any, device_name: str | None) -> _Origin:
+    match saved:
         case {
-            "device_name": str(name),
-            "device_capability": [int(major), int(minor)],
-            "lib_version": str(version),
+            "metadata": {
+                "device_name": str(name),
+                "device_capability": [int(major), int(minor)],
+                "lib_version": str(version),
+            }
         } if name:
             origin = _Origin(name, 10 * major + minor, version)
         case _:
             raise InputError(f"{path} lacks the metadata of a TensorRT-LLM autotuner cache")
     if device_name is not None and _driver_name(device_name) != name:
         raise InputError(f"{path} was written on {name}, not on {device_name}")
+    return origin
+
+
+def _cache_records(path: Path, saved: Any) -> list[_Record]:
     records: list[_Record] = []
     for section, entries in saved.items():
         if re.fullmatch(r"shared|rank_\d+", section):
@@ -109,7 +119,7 @@ def _cache_records(path: Path, text: str, device_name: str | None) -> tuple[_Ori
                 raise InputError(f"{path}: {section} is not a table of entries")
             numbered = enumerate(entries.items(), start=1)
             records += [(f"entry {number} of {section}", entry) for number, entry in numbered]
-    return origin, records
+    return records
 
 
 def _log_origin(path: Path, text: str, device_name: str | None) -> _Origin:
@@ -168,6 +178,7 @@ def _timing(
     return _Timing(runner_name, problem, tactic, latency_ms)
 
 
+@lru_cache(maxsize=8192)  # A log repeats each tactic and each shape hundreds of times.
 def _literal(text: str) -> Any:
     if len(text) > MAX_LITERAL_CHARS:
         raise ValueError("too long")

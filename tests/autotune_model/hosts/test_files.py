@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-from unittest import mock
 
 import pytest
 
@@ -137,15 +136,25 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, content, flags, cause):
     assert cause in error_of("import", tmp_path / "source", *flags)
 
 
-def test_the_cache_script_fills_a_file_that_every_rank_hits(trtllm, gpu, tmp_path):
+def test_a_folder_is_no_output(tmp_path):
+    (tmp_path / "log").write_text(LINE)
+    flags = ("--device", "b200", "--output", tmp_path)
+    assert f"{tmp_path} is a folder" in error_of("import", tmp_path / "log", *flags)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
     config = {"model_type": "llama", "hidden_size": 512, "intermediate_size": 2048}
     config |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1024}
-    model, path = tmp_path / "config.json", tmp_path / "new" / "cache.json"
-    model.write_text(json.dumps({**config, "num_hidden_layers": 2}))
+    (tmp_path / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 2}))
+    monkeypatch.setattr(nvfp4, "random_operands", lambda p, _: operands(p.m, p.n, p.k))
+    return tmp_path / "config.json"
+
+
+def test_the_cache_script_fills_a_file_that_every_rank_hits(trtllm, gpu, model, tmp_path):
+    path = tmp_path / "new" / "cache.json"
     flags = ("--tp", 2, "--max-tokens", 6, "--backends", ALL_BACKENDS, "--output", path)
-    with mock.patch.object(nvfp4, "random_operands") as random_operands:
-        random_operands.side_effect = lambda problem, _: operands(problem.m, problem.n, problem.k)
-        report = json_of("trtllm-cache", model, *flags)
+    report = json_of("trtllm-cache", model, *flags)
     shapes = {(each["n"], each["k"]) for each in json_of("shapes", model, "--tp", 2)}
     assert report["entries"] == 3 * len(shapes)
     assert sum(map(len, gpu.launched.values())) < report["entries"] * 161 / 4
@@ -155,3 +164,34 @@ def test_the_cache_script_fills_a_file_that_every_rank_hits(trtllm, gpu, tmp_pat
         for n, k in shapes:
             trtllm_gemm(6, n, k)
             assert gpu.last_tactic == winners[4, n, k][0]
+
+
+def test_the_cache_script_keeps_what_each_rank_tuned_for_itself(trtllm, model, tmp_path):
+    path, cache = tmp_path / "cache.json", trtllm.tuner.profiling_cache
+    theirs = [{("moe", "Runner", "()", ((8,),)): (0, rank, 0.5)} for rank in range(2)]
+    for rank, entries in enumerate(theirs):
+        cache.cache = dict(entries)
+        cache.save_cache(path, rank)
+    json_of("trtllm-cache", model, "--tp", 2, "--max-tokens", 1, "--output", path)
+    for rank, entries in enumerate(theirs):
+        cache.load_cache(path, rank)
+        assert cache.get_specific_custom_op("moe") == entries
+        assert cache.get_specific_custom_op("trtllm::nvfp4_gemm::gemm")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"metadata": {', "not valid JSON"),
+        ("[]", "lacks the metadata"),
+        (
+            json.dumps({"metadata": {**METADATA, "device_name": "NVIDIA GB300"}, "rank_0": {}}),
+            "written on NVIDIA GB300, not on NVIDIA B200",
+        ),
+    ],
+)
+def test_the_cache_script_adds_to_no_other_file(trtllm, model, tmp_path, content, cause):
+    path = tmp_path / "cache.json"
+    path.write_text(content)
+    assert cause in error_of("trtllm-cache", model, "--max-tokens", 1, "--output", path)
+    assert path.read_text() == content
