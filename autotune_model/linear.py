@@ -161,6 +161,8 @@ def convert_linears(model: nn.Module, skip: Iterable[str] = ("*lm_head",)) -> li
         # Not subclasses: they may compute something else, or have their weight read directly.
         if type(module) is nn.Linear
         and module is not model
+        # At inference this parent never calls its layers, and multiplies by their weights itself.
+        and not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer)
         and module.in_features % nvfp4.BLOCK == 0
         and not any(fnmatchcase(name, pattern) for pattern in patterns)
     ]

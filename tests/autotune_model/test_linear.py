@@ -134,6 +134,14 @@ def test_conversion_leaves_what_it_cannot_or_should_not_take():
     assert isinstance(model["up"], NVFP4Linear)
 
 
+def test_torchs_fused_encoder_layer_still_runs_after_conversion():
+    encoder = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    model = nn.Sequential(encoder, nn.Linear(32, 16)).eval()
+    assert convert_linears(model) == ["1"]
+    with torch.no_grad():
+        assert model(torch.randn(2, 3, 32)).isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("device", "compiler"),
     [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)],
