@@ -32,7 +32,6 @@ def run(args: Namespace) -> Report:
     outcomes = replay(recording, Search(predictor, args.effort, max_timings=args.max_timings))
     deciding_s = time.perf_counter() - started_s
 
-    curves = {name: evaluation.shortlist_curve([recording], rank) for name, rank in RIVALS.items()}
     summary = evaluation.summarize(recording, outcomes) | {
         "by_dtype": {
             dtype: evaluation.summarize(
@@ -41,12 +40,17 @@ def run(args: Namespace) -> Report:
             for dtype in dict.fromkeys(outcome.problem.dtype for outcome in outcomes)
         },
         "problems_in_tables": _problems_in(tables, recording),
-        "curves": {name: points for name, points in curves.items() if points},
+        "curves": rival_curves(recording),
         "seconds": {"deciding": deciding_s},
     }
     problems = [evaluation.problem_row(recording, outcome) for outcome in outcomes]
     data = {"device": recording.device.name, "problems": problems, "summary": summary}
     return Report(data, _text(recording.device.name, summary))
+
+
+def rival_curves(recording: Recording) -> dict[str, list[dict[str, float]]]:
+    curves = {name: evaluation.shortlist_curve([recording], rank) for name, rank in RIVALS.items()}
+    return {name: points for name, points in curves.items() if points}
 
 
 def _problems_in(tables: Sequence[Table], recording: Recording) -> int:

@@ -28,6 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Report:
     if args.output.resolve() == args.result.resolve():
         raise InputError(f"{args.output} is the result itself; name another file")
+    if args.output.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf"):
+        raise InputError(f"{args.output}: a report is HTML, or SVG for its first chart alone")
     result = read_result(args.result)
 
     from autotune_model.report.page import draw_charts, render_page

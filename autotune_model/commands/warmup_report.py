@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from autotune_model.commands import Report
+from autotune_model.commands.evaluate import rival_curves
 from autotune_model.commands.text_table import format_table, printable
 from autotune_model.replay import Recording, regret_percent
 from autotune_model.tactics.candidate import Candidate
@@ -15,7 +16,7 @@ HEADER = ("layer", "N", "K", "M", "backend", "tactic", "us", "timings")
 
 
 def warmup_report(device_name: str, warmup: Warmup, recording: Recording | None = None) -> Report:
-    """With the recording that was replayed, it also gives each pick's regret."""
+    """With the recording that was replayed, it also gives each pick's regret, and the rivals'."""
     rows = [
         _row(layer.layer.name, tuned, recording)
         for layer in warmup.layers
@@ -37,6 +38,7 @@ def warmup_report(device_name: str, warmup: Warmup, recording: Recording | None 
     header: tuple[str, ...] = HEADER
     if recording is not None:
         summary["regret_percent"] = regret_percent([row["regret"] for row in rows])
+        summary["curves"] = rival_curves(_only_tuned(recording, warmup))
         header += ("regret %",)
     lines = [format_table(header, map(_cells, rows)), "", *_summary_lines(device_name, summary)]
     lines += [printable(f"{name} was not tuned: {error}") for name, error in errors.items()]
@@ -57,6 +59,12 @@ def format_seconds(seconds: Mapping[str, float]) -> str:
 
 def format_regret(percent: Mapping[str, float]) -> str:
     return "mean {mean:.2f}%, 95th percentile {p95:.2f}%, worst {worst:.2f}%".format_map(percent)
+
+
+def _only_tuned(recording: Recording, warmup: Warmup) -> Recording:
+    problems = {tuned.outcome.problem for layer in warmup.layers for tuned in layer.results}
+    sweep = recording.sweep
+    return Recording(sweep.select([contest.problem in problems for contest in sweep.contests]))
 
 
 def _row(layer_name: str, tuned: Tuned, recording: Recording | None) -> dict[str, Any]:

@@ -108,3 +108,8 @@ def test_another_kind_of_file_is_refused(tmp_path, content, cause):
     (tmp_path / "result.json").write_text(content)
     assert cause in error_of("report", tmp_path / "result.json", "-o", tmp_path / "page.html")
     assert not (tmp_path / "page.html").exists()
+
+
+def test_html_is_not_written_under_a_pictures_name(tmp_path):
+    (tmp_path / "result.json").write_text(json.dumps(WARMUP))
+    assert "HTML, or SVG" in error_of("report", tmp_path / "result.json", "-o", tmp_path / "a.png")

@@ -192,4 +192,5 @@ def test_the_demos_replay_is_labelled_blind_to_its_shapes_and_unsaved(cache_dir)
     assert summary["problems"] >= 52
     assert 10 * summary["timings"] <= summary["full_sweep_timings"]
     assert summary["regret_percent"]["mean"] <= 2
+    assert summary["curves"]["random order"][0]["mean_regret_pct"] > 2
     assert not cache_dir.exists()
