@@ -36,7 +36,7 @@ COMMANDS = {
 
 # The extra that installs each optional library.
 EXTRAS = {
-    "torch": "runtime",
+    "torch": "kernels",  # With only the runtime, nothing can be compiled.
     "tvm_ffi": "runtime",
     "nvmath": "runtime",
     "cutlass": "kernels",

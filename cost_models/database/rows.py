@@ -1,5 +1,6 @@
 """Reads one parquet file, in aiconfigurator's layout or in ours, as latencies of operators."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ from autotune_model.cost_models.tables import MAX_ROWS, Table, read_table
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.problem import Problem
+
+logger = logging.getLogger(__name__)
 
 OUR_BACKEND = "autotune-model"
 OUR_VERSION = "1"
@@ -83,9 +86,12 @@ def read_any(path: Path) -> Iterator[tuple[TableKey, pa.Table]]:
     operator = next((op for op in OPERATORS.values() if f"{op.name}_dtype" in names), None)
     if operator is None:
         try:
-            yield from fastest_tactics(read_table(path))
+            parts = list(fastest_tactics(read_table(path)))
         except InputError as error:
             raise CorruptTableError(str(error)) from None
+        if not parts:
+            logger.warning("%s is not used: it has no plain GEMM timed as graph_cold", path)
+        yield from parts
         return
     rows = read_published(path, operator, _IDENTITY)
     for identity in rows.group_by(_IDENTITY, use_threads=False).aggregate([]).to_pylist():

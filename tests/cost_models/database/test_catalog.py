@@ -84,3 +84,10 @@ def test_our_tables_give_the_fastest_tactic_as_it_is_served(tmp_path):
     answer = database.estimate_problem("h200", dense)
     assert (answer.latency_ms, answer.winning_backend) == (0.012, "cutedsl")
     assert database.estimate_problem("h200", grouped)[:3] == (0.02, "silicon", "measured")
+
+
+def test_a_table_with_no_row_timed_as_it_is_served_is_named(tmp_path, caplog):
+    warm = Measurement("NVIDIA B200", Problem(8, 64, 64), Candidate("a", 0), 5.0, (), "graph_warm")
+    write_table(tmp_path / "imported.parquet", [warm])
+    PerfDatabase([tmp_path]).estimator("b200")
+    assert "imported.parquet is not used" in caplog.text
