@@ -154,6 +154,24 @@ def test_a_winner_is_cached_although_the_other_backend_mostly_fails(host, gpu):
     assert host.AutoTuner.get().stats.failed_tactics
 
 
+def test_a_blocklisted_tactic_is_never_run(host, gpu, monkeypatch):
+    def without_cutlass(op, runner, tactics):
+        return [tactic for tactic in tactics if not isinstance(tactic, int)]
+
+    monkeypatch.setattr(host.AutoTuner.get()._blocklist, "filter", without_cutlass)
+    install()
+    assert None not in MmFp4(host, gpu).tune().values()
+    assert {backend for ran in gpu.launched.values() for backend, _ in ran} == {"cutedsl"}
+
+
+def test_a_winner_is_cached_beside_a_runner_that_must_never_list_nothing(host, gpu):
+    mm_fp4 = MmFp4(host, gpu)
+    for runner in mm_fp4.runners:
+        type(runner)._retry_empty_tactics = True
+    install("predict")  # One timing, so one runner has nothing to show.
+    assert None not in mm_fp4.tune().values()
+
+
 def test_our_error_gives_one_warning_and_the_full_sweep(host, gpu, monkeypatch, caplog):
     monkeypatch.setattr(Predictor, "__init__", lambda *_: 1 / 0)
     install()

@@ -223,6 +223,16 @@ def test_one_line_says_what_was_saved_and_the_timings_are_kept(trtllm, gpu, capl
     assert (compiles, saved_compiles) == (len(compiled), 120 - len(compiled))
     (table,) = TimingStore(settings.timings_dir(), "NVIDIA B200").tables()
     assert len(list(table)) == timings
+    assert {(row.timing_mode, row.problem.form) for row in table} == {("graph_warm", ())}
+
+
+@pytest.mark.parametrize("trtllm", ["2026"], indirect=True)
+def test_timings_with_a_bias_are_kept_apart(trtllm):
+    install()
+    with trtllm.autotuner.autotune():
+        torch.ops.trtllm.nvfp4_gemm(*operands(1, 64, 64), torch.bfloat16, bias=torch.ones(64))
+    (table,) = TimingStore(settings.timings_dir(), "NVIDIA B200").tables()
+    assert {row.problem.form for row in table} == {("bias",)}
 
 
 def runner_named(trtllm, name, gpu, tactics):

@@ -68,7 +68,7 @@ def test_ranks_agree_under_noise_and_no_share_is_lost(tune_together, gpu, monkey
         assert ran <= {*listed[rank::RANKS], listed[-1]}
 
 
-def test_warm_cold_and_corrupt_ranks_finish_together(tune_together, trtllm):
+def test_warm_cold_and_corrupt_ranks_finish_together(tune_together, trtllm, gpu):
     def prepare(rank):
         if rank == 0:  # Its host cache and its stored timings cover the first layer.
             with trtllm.autotuner.autotune():
@@ -80,6 +80,9 @@ def test_warm_cold_and_corrupt_ranks_finish_together(tune_together, trtllm):
 
     _, launched = tune_together(prepare)
     assert len(launched[0][SHAPE]) <= 2  # It only served.
+    # Had it missed the first merge, the others would take its share's winners for the next layer.
+    for rank, by_shape in enumerate(launched):
+        assert set(by_shape[1, 1024, 2048]) & set(gpu.trtllm_tactics(1)[rank::RANKS])
 
 
 def test_one_ranks_tactics_all_fail(tune_together, gpu):
