@@ -13,9 +13,10 @@ from autotune_model.commands.text_table import format_table, printable
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import Table
 from autotune_model.replay import Recording, read_recording, replay
+from autotune_model.report.result import LIBRARY_ORDER
 from autotune_model.search import Search
 
-RIVALS = {"library's order": evaluation.library_order, "random order": evaluation.random_order}
+RIVALS = {LIBRARY_ORDER: evaluation.library_order, "random order": evaluation.random_order}
 HEADER = ("dtype", "tokens", "regret %: mean", "p95", "worst")
 
 

@@ -7,7 +7,7 @@ from html import escape
 
 from autotune_model.commands.text_table import format_cell
 from autotune_model.report import charts
-from autotune_model.report.result import Result, Tuned
+from autotune_model.report.result import LIBRARY_ORDER, Result, Tuned
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 STYLE = """
@@ -25,6 +25,7 @@ th, td { padding: .15rem .6rem; border-bottom: 1px solid #e6e6e6; text-align: le
 tr > :nth-child(2), tr > :nth-child(n+5) { text-align: right; font-variant-numeric: tabular-nums }
 """
 FLATTERED = " The perf tables hold {:,} of these very problems, which flatters autotune-model."
+ONE_LIBRARY = " The library's order reaches only the tactics that cuBLASLt or cuDNN ranks."
 COLUMNS = ("Layer", "M", "Backend", "Tactic", "Latency (µs)", "Timings", "Tactics", "Regret (%)")
 
 
@@ -41,6 +42,7 @@ def draw_charts(result: Result) -> Iterator[Chart]:
         yield Chart(
             "Regret against timings spent",
             "Regret is how much slower the chosen tactic is than the best one of a full sweep."
+            + (ONE_LIBRARY if LIBRARY_ORDER in result.curves else "")
             + (FLATTERED.format(result.problems_in_tables) if result.problems_in_tables else ""),
             charts.regret_against_timings(result.curves),
         )

@@ -12,6 +12,7 @@ from autotune_model.tactics.errors import InputError
 from autotune_model.text_files import read_json
 
 OURS = "autotune-model"
+LIBRARY_ORDER = "library's order"
 MAX_LABEL_LENGTH = 60
 
 
