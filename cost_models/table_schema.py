@@ -5,6 +5,7 @@ which would double the time and memory of loading. So values travel as buffers a
 """
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NoReturn, get_args
@@ -14,11 +15,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import json as arrow_json
 
-from autotune_model.cost_models.arrays import Ints
-from autotune_model.tactics.candidate import TimingMode
+from autotune_model.cost_models.arrays import Ints, numbered
+from autotune_model.tactics.candidate import Candidate, TimingMode
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.measurement import Measurement
+from autotune_model.tactics.problem import Problem
 
 FORMAT_KEY = b"autotune_model.perf_table"
 FORMAT_VERSION = b"1"
@@ -59,10 +61,20 @@ _MAY_BE_ZERO = FLAG_COLUMNS | {"list_position", "swizzle", "stages", "compile_s"
 def rows_of(measurements: Sequence[Measurement]) -> pa.Table:
     if not measurements:
         return pa.Table.from_batches([], SCHEMA)
-    try:
-        return arrow_from_dicts([_row(each) for each in measurements], SCHEMA)
-    except ValueError:
-        raise InputError("a measurement's latency_us, samples or compile_s is not finite") from None
+    # Problems and candidates recur, so each is described once.
+    contests, contest_of_row = numbered(
+        (each.device_name, each.timing_mode, each.problem) for each in measurements
+    )
+    candidates, candidate_of_row = numbered(
+        (each.candidate, repr(each.candidate.sub_tactic)) for each in measurements
+    )
+    parts = (
+        _typed([_contest_values(*each) for each in contests]).take(arrow_of(contest_of_row)),
+        _typed([_candidate_values(*each) for each in candidates]).take(arrow_of(candidate_of_row)),
+        _typed([_timing_values(each) for each in measurements]),
+    )
+    columns = {name: part[name] for part in parts for name in part.column_names}
+    return pa.table(columns, SCHEMA)
 
 
 def arrow_from_dicts(
@@ -88,25 +100,42 @@ def arrow_of(values: Ints) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
 
 
-def _row(measurement: Measurement) -> dict[str, object]:
-    problem, candidate = measurement.problem, measurement.candidate
+def _typed(rows: Sequence[Mapping[str, object]]) -> pa.Table:
+    try:
+        return arrow_from_dicts(rows, pa.schema(map(SCHEMA.field, rows[0])))
+    except ValueError as error:
+        raise InputError(f"a measurement does not fit a perf table: {error}") from None
+
+
+def _contest_values(device_name: str, mode: TimingMode, problem: Problem) -> dict[str, object]:
+    copied = ("op", "dtype", "output_dtype", "groups", "m", "n", "k")
+    return {
+        "device": device_name,
+        "timing_mode": mode,
+        "form": ",".join(problem.form),
+        **{name: getattr(problem, name) for name in copied},
+    }
+
+
+def _candidate_values(candidate: Candidate, sub_tactic_text: str) -> dict[str, object]:
     geometry = {name: getattr(candidate.geometry, name) for name in GEOMETRY_COLUMNS}
     return {
-        "device": measurement.device_name,
-        **{name: getattr(problem, name) for name in ("op", "dtype", "output_dtype", "groups")},
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "form": ",".join(problem.form),
         "backend": candidate.backend,
-        "sub_tactic": repr(candidate.sub_tactic),
+        "sub_tactic": sub_tactic_text,
         "family": candidate.family,
         "version": candidate.version,
-        **{name: None if value is None else int(value) for name, value in geometry.items()},
-        "timing_mode": measurement.timing_mode,
-        "latency_us": float(measurement.latency_us),
-        "samples_us": [float(sample) for sample in measurement.samples_us],
         "compile_key": candidate.compile_key,
+        **{name: None if value is None else int(value) for name, value in geometry.items()},
+    }
+
+
+def _timing_values(measurement: Measurement) -> dict[str, object]:
+    samples_us = [float(sample) for sample in measurement.samples_us]
+    if not all(map(math.isfinite, (measurement.latency_us, measurement.compile_s, *samples_us))):
+        raise InputError("a measurement's latency_us, samples or compile_s is not finite")
+    return {
+        "latency_us": float(measurement.latency_us),
+        "samples_us": samples_us,
         "compile_s": measurement.compile_s,
     }
 

@@ -117,13 +117,12 @@ def _own_profile(
             tactic = each.sub_tactic if each.backend == runner.backend else each.tactic
             described[id(runner), tactic] = each
     candidates = [described[id(runner), tactic] for runner, tactic in entries]
-    by_key = {each.compile_key: entry for each, entry in zip(candidates, entries, strict=True)}
-    prebuilt = frozenset(
-        key
-        for key, (runner, tactic) in by_key.items()
-        if all(map(kernel_cache().is_compiled, runner.kernels(problem, device, tactic)))
-    )
-    return Profile(problem, candidates, device, _timing_mode(config), prebuilt)
+
+    def is_prebuilt(position: int) -> bool:
+        runner, tactic = entries[position]
+        return all(map(kernel_cache().is_compiled, runner.kernels(problem, device, tactic)))
+
+    return Profile(problem, candidates, device, _timing_mode(config), is_prebuilt)
 
 
 def _timing_mode(config: Any) -> TimingMode:

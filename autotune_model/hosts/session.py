@@ -30,8 +30,8 @@ class Profile:
     candidates: Sequence[Candidate]
     device: Device
     timing_mode: TimingMode
-    # Compile keys whose kernels are on disk, although this process has yet to run them.
-    prebuilt: frozenset[str | None] = frozenset()
+    # Whether the kernels at a position are on disk, although this process has yet to run them.
+    is_prebuilt: Callable[[int], bool] = lambda position: False
 
 
 @dataclass
@@ -69,7 +69,9 @@ class Session:
     def tune(self, profile: Profile, time_ms: Callable[[int], float]) -> int | None:
         """The winner's position, or None if all failed. ``time_ms`` gives inf for a failure."""
         search = self._search(profile.device, profile.timing_mode)
-        self._ready |= profile.prebuilt
+        positions = {each.compile_key: i for i, each in enumerate(profile.candidates)}
+        unready = positions.keys() - self._ready
+        self._ready |= {key for key in unready if profile.is_prebuilt(positions[key])}
         bench = _HostBench(profile.candidates, time_ms, self._ready, self._tally)
         try:
             outcome = search.tune(profile.problem, profile.candidates, bench)

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 # On an H100 a sample takes about 4 us more than its launches, so they are repeated to fill this.
 SAMPLE_US = 120.0
 MAX_LAUNCHES = 16
-SAMPLES = 3
+AGREEMENT = 1.01  # Two samples this close need no third.
 # A graph's first replay can take 50 us more (seen on an H200), enough to make a winner look like
 # a clear loser, so it is discarded. Past this length it counts, and two samples are enough.
 LONG_LAUNCH_US = 400.0
@@ -148,8 +148,10 @@ class LiveRig:
             fastest_us[problem.m] = min(first_us, fastest_us.get(problem.m, math.inf))
             if best_us is not None and first_us > CLEAR_LOSS * best_us:
                 return [first_us]
-            more = 1 if first_us > LONG_LAUNCH_US else SAMPLES - 1
-            return [first_us, *(sample() for _ in range(more))]
+            samples_us = [first_us, sample()]
+            if first_us < LONG_LAUNCH_US and max(samples_us) > AGREEMENT * min(samples_us):
+                samples_us.append(sample())
+            return samples_us
 
     def _is_right(self, problem: Problem, tactic: Tactic) -> bool:
         _, stage = self._set_stage(problem)

@@ -47,6 +47,7 @@ class FakeGpu(Runner):
         self.compiled = set()
         self.launched = []
         self.samples = Counter()
+        self.drift = 1.0  # Each sample of a tactic is this many times the last.
         self.is_capturing = False
         self.is_ruined = False
         self._clock_us = self._host_us = 0.0
@@ -137,7 +138,8 @@ class FakeGpu(Runner):
                     gpu._clock_us = gpu._host_us = 0.0
                     launches[0]()
                     gpu.samples[gpu.launched[-1]] += 1
-                    return max(gpu._clock_us, gpu._host_us if mode == "eager" else 0)
+                    drift = gpu.drift ** gpu.samples[gpu.launched[-1]]
+                    return drift * max(gpu._clock_us, gpu._host_us if mode == "eager" else 0)
 
                 return sample
 

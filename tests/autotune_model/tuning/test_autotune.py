@@ -13,7 +13,7 @@ from autotune_model.dispatcher import CacheMissError
 from autotune_model.runners import first_use, nvfp4, quantize
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
-from autotune_model.tuning import live_rig, workloads
+from autotune_model.tuning import workloads
 from autotune_model.tuning.rig import GpuLostError
 from autotune_model.winner_cache import Winner
 from tests.autotune_model.tuning.fake_gpu import TILES, toy_candidates, toy_latency_us
@@ -42,12 +42,14 @@ def test_a_tactic_that_is_not_timed_is_not_compiled(gpu):
     assert gpu.compiled == set(gpu.samples) != set(TILES)
 
 
-def test_a_clear_loser_gets_one_sample(gpu):
+@pytest.mark.parametrize(("drift", "winners_samples"), [(1.0, 2), (1.02, 3)])
+def test_a_clear_loser_gets_one_sample_and_a_third_settles_doubt(gpu, drift, winners_samples):
+    gpu.drift = drift
     (tuned,) = tune(gpu, 1, "exhaustive").results
     counts = {
         each.candidate.sub_tactic: len(each.samples_us) for each in tuned.outcome.measurements
     }
-    assert (counts[128, 256], counts[8, 128]) == (1, live_rig.SAMPLES)
+    assert (counts[128, 256], counts[8, 128]) == (1, winners_samples)
 
 
 def test_a_second_process_times_nothing_and_serves_the_same_at_every_m(gpu):
