@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune_model.cost_models.predictor import Prediction
-from autotune_model.search import MARGIN, Bench, Search
+from autotune_model.search import Bench, Search
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.problem import Problem
 from autotune_model.trial import Trial
@@ -26,7 +26,7 @@ def explain(
     """Tune the problem. The timed tactics come first, in order, then the rest, likeliest first."""
     predictions = search.predictor.predict(problem, candidates)
     trial, winner = search.run_trial(problem, candidates, bench)
-    gains = trial.belief.expected_gains(winner, MARGIN).tolist()
+    gains = trial.belief.expected_gains(winner).tolist()
     reasons: dict[int, list[str]] = {}
     for place, timing in enumerate(trial.timings, start=1):
         reasons.setdefault(timing.number, []).append(f"timing {place}: {timing.reason}")

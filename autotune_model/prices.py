@@ -14,10 +14,10 @@ from autotune_model.cost_models.prior import DOUBT
 Effort = Literal["predict", "default", "thorough", "exhaustive"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
-TIMING_PRICE = 0.0007
+TIMING_PRICE = 0.0004
 # Timings over the allowance raise their price, and timings saved lower it, within bounds.
 # Counted in allowances, the debt of the first problems, which teach the most, is repaid slowly.
-ALLOWANCES_PER_E_FOLD = 2.0
+ALLOWANCES_PER_E_FOLD = 4.0
 MAX_FALL, MAX_RISE = 3.0, 2.3  # In e-folds.
 SCARCE_COMPILE_PRICE = 0.01  # Added once a warm-up has made its allowance of compiles.
 MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
@@ -31,6 +31,8 @@ THOROUGH = 4.0  # Its allowances are this many times larger, and its prices smal
 # Errors of this many times the expected variance mean that the model is wrong: spend more.
 ALARMING_SCALE = 3.0
 ALARMING_NOISE_SD = 0.025
+SMALL_TABLE_DOUBT = 0.22  # After a thousand rows.
+MOST_OF_A_SWEEP = 2 / 3
 
 
 class _Allowance(NamedTuple):
@@ -40,9 +42,9 @@ class _Allowance(NamedTuple):
 
 
 _ALLOWANCES = {
-    DOUBT["table"]: _Allowance(2.75, 26, 0.016),
+    SMALL_TABLE_DOUBT: _Allowance(2.6, 26, 0.016),
     DOUBT["other GPU"]: _Allowance(3.6, 26, 0.008),
-    DOUBT["roofline"]: _Allowance(7.2, 31, 0.0055),
+    DOUBT["roofline"]: _Allowance(7.2, 29, 0.0055),
 }
 
 
@@ -93,7 +95,8 @@ class Prices:
         )
         factor = self._generosity * max(1.0, belief.calibration.scale / ALARMING_SCALE) ** 0.5
         experience = min(belief.calibration.stored_timings / SEASONED_TIMINGS, 1.0)
-        timings = min(timings * (1 - SEASONED_SAVING * experience), len(belief.mean) / 2)
+        timings *= 1 - SEASONED_SAVING * experience
+        timings = min(timings, MOST_OF_A_SWEEP * len(belief.mean))
         timings *= max(1.0, belief.calibration.noise_sd / ALARMING_NOISE_SD)
         self._allowance = _Allowance(timings * factor, compiles * factor, compile_price / factor)
 

@@ -21,8 +21,7 @@ from autotune_model.trial import NOISY_SD, Bench, Trial
 
 __all__ = ["EFFORTS", "Bench", "Effort", "Failure", "Outcome", "Search"]
 
-MARGIN = 0.005  # A smaller win is not worth looking for, which keeps timings for the large ones.
-FIRST_PICK_AVERSION = 1.5  # To compiling for a first timing, when a compiled tactic is close.
+FIRST_PICK_AVERSION = 0.5  # To compiling for a first timing, when a compiled tactic is close.
 NOTABLE_GAIN = 0.001
 COMPILE_AHEAD = 3
 NEAR_TIE = 0.06
@@ -130,7 +129,7 @@ class Search:
     def _learn_from(self, problem: Problem, trial: Trial, winner: int) -> None:
         is_blind = trial.belief.expectations.is_blind
         chosen_timings = sum(not is_blind[timing.number] for timing in trial.timings)
-        gains = trial.belief.expected_gains(winner, MARGIN)
+        gains = trial.belief.expected_gains(winner)
         passed_over = np.flatnonzero(trial.needs_compile & (gains > NOTABLE_GAIN))
         # In rising order, so that each key is left with its best tactic's gain.
         rising = passed_over[np.argsort(gains[passed_over])].tolist()
@@ -157,7 +156,7 @@ class Search:
 
     def _next_timing(self, trial: Trial) -> tuple[int, str] | None:
         leader = self._leader(trial)
-        gains = trial.belief.expected_gains(leader, MARGIN)
+        gains = trial.belief.expected_gains(leader)
         wanted = self._worth_timing(trial, gains)
         ahead = wanted if self.effort == "exhaustive" else wanted[:COMPILE_AHEAD]
         if math.isinf(trial.latency_us[leader]):

@@ -10,8 +10,10 @@ from autotune_model.cost_models.arrays import Floats
 from autotune_model.cost_models.calibration import Calibration, Error
 from autotune_model.cost_models.prior import CONTENDER_GAP, Expectations
 
-EARLIER_WEIGHT = 8.0  # Against this problem's surprises, earlier ones count as this many.
-LEAST_SURPRISE, MOST_SURPRISE = 0.01, 9.0  # The second is relative: three standard deviations.
+EARLIER_WEIGHT = 4.0  # Against this problem's surprises, earlier ones count as this many.
+# The smallest token counts all time alike, and that must not breed confidence about larger ones.
+LEAST_SURPRISE = 0.1
+MOST_SURPRISE = 9.0  # Relative: three standard deviations.
 CAUTION = 0.15  # An untimed pick is charged this many standard deviations.
 # Errors follow Student's t with 4 degrees of freedom, whose width is this share of its deviation.
 T_WIDTH = math.sqrt(0.5)
@@ -79,12 +81,12 @@ class Belief:
         self._explained = np.vstack([self._explained, explained])
         self.timings.append((index, measured))
 
-    def expected_gains(self, leader: int, margin: float) -> Floats:
-        """For each tactic, the mean amount by which it beats the leader by more than ``margin``."""
+    def expected_gains(self, leader: int) -> Floats:
+        """For each tactic, the mean amount by which it beats the leader."""
         covariance = self._covariance_with(leader)
         apart = np.maximum(self._variance + covariance[leader] - 2 * covariance, 1e-12)
         width = np.sqrt(apart * self.scale) * T_WIDTH
-        ahead = self.mean[leader] - self.mean - margin
+        ahead = self.mean[leader] - self.mean
         gains: Floats = ahead / 2 + (ahead**2 + 2 * width**2) / (2 * np.hypot(ahead, 2 * width))
         return gains
 

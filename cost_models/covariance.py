@@ -4,39 +4,42 @@ import numpy as np
 
 from autotune_model.cost_models import roofline
 from autotune_model.cost_models.arrays import Floats
-from autotune_model.cost_models.features import GEOMETRY, PROBLEM, Space
+from autotune_model.cost_models.features import GEOMETRY, PROBLEM, SHARE_LENGTHS, Space
 from autotune_model.cost_models.prior import Expectations
 
 # How far each cost's log factor may be off: for a whole family, and for one kernel within it.
 _FACTOR_SD = {
-    "launch": (0.45, 0.04),
-    "split-K launch": (1.0, 0.04),
-    "split-K traffic": (1.0, 0.15),
-    "predecode": (0.6, 0.04),
-    "ramp": (1.0, 0.55),
-    "epilogue": (1.0, 0.08),
-    "memory": (0.35, 0.025),
-    "L2": (0.9, 0.2),
-    "pipeline latency": (1.2, 0.25),
-    "loop overhead": (1.5, 0.25),
-    "math": (0.6, 0.08),
-    "SM loads": (0.9, 0.12),
-    "decode": (1.2, 0.12),
-    "ragged tiles": (1.5, 0.5),
+    "launch": (0.6, 0.05),
+    "split-K launch": (1.4, 0.05),
+    "split-K traffic": (1.4, 0.25),
+    "predecode": (0.8, 0.05),
+    "ramp": (1.4, 0.9),
+    "epilogue": (1.4, 0.15),
+    "exposed memory": (1.7, 0.5),
+    "exposed L2": (1.7, 0.5),
+    "memory": (0.5, 0.05),
+    "L2": (1.3, 0.3),
+    "pipeline latency": (1.7, 0.4),
+    "loop overhead": (2.1, 0.4),
+    "math": (0.8, 0.15),
+    "SM loads": (1.3, 0.2),
+    "decode": (1.7, 0.2),
+    "ragged tiles": (2.1, 0.8),
 }
-# A last factor scales all of an SM's costs at once: how well the kernel is written.
-FAMILY_SD, KERNEL_SD = np.array([*map(_FACTOR_SD.get, roofline.COSTS), (0.75, 0.04)]).T
-SHARED_BY_FAMILIES = 0.3  # The share of the family factors' variance that is the GPU's own.
-CORRECTION_SD = 0.5  # Of the weight that a table's correction deserves.
+# A last factor scales all of an SM's costs at once: how well the kernel is written, and whether
+# its registers spill.
+FAMILY_SD, KERNEL_SD = np.array([*map(_FACTOR_SD.get, roofline.COSTS), (1.0, 0.2)]).T
+SHARED_BY_FAMILIES = 0.5  # The share of the family factors' variance that is the GPU's own.
+CORRECTION_SD = 1.0  # Of the weight that a table's correction deserves.
 POSITION_SD = 0.03
 PARTIAL_WAVE_SD = 0.4  # Of how much of a full wave's time the last, partial wave takes.
-LOCAL_SD = 0.04  # What no factor explains, when memory decides...
-SM_LOCAL_SD = 0.05  # ...and what is added when the SMs do.
+LOCAL_SD = 0.1  # What no factor explains.
 PROBLEM_SD = 0.018  # Common to all tactics of a problem, and again half of it to each family.
 OWN_SD = 0.004  # Of one tactic at one problem...
-OWN_SHARE = 0.5  # ...with this share of its other local errors.
-# On the lengths of the features: kernels stay alike for longer, and problems for less.
-GEOMETRY_ZOOM, PROBLEM_ZOOM = 0.8, 4.0
+OWN_SHARE = 0.3  # ...with this share of its other local errors.
+# On the features, whose lengths suit a whole table. A few timings should not reach as far.
+ZOOM, PROBLEM_ZOOM = 2.0, 8.0
+TABLE_ROUGHNESS = 3.0  # Tables have explained the smooth part, so what is left changes sooner.
 
 
 class Covariance:
@@ -56,10 +59,10 @@ class Covariance:
         )
         self._of_family = np.hstack([slopes * FAMILY_SD, hints * doubt])
         self._of_kernel = slopes * KERNEL_SD
-        self._local_sd = (LOCAL_SD + SM_LOCAL_SD * sm_share) * rows.doubt
+        self._local_sd = LOCAL_SD * rows.doubt
         self._problem = Space(rows.place[:, PROBLEM] * PROBLEM_ZOOM)
-        self._geometry = Space(rows.place[:, GEOMETRY] * GEOMETRY_ZOOM)
-        self._place = Space(np.hstack([rows.place, shares]))
+        self._geometry = Space(rows.place[:, GEOMETRY] * ZOOM)
+        self._place = Space(np.hstack([rows.place * ZOOM, shares / SHARE_LENGTHS]))
         self._has_tables = rows.table_sd.any()
         self._is_one_family = (rows.family == rows.family[0]).all()
         local_variance = self._local_sd**2 + rows.table_sd**2
@@ -79,7 +82,7 @@ class Covariance:
         result *= self._of_kernel[a] @ self._of_kernel[b].T
         result += self._local_sd[a, None] * self._local_sd[b] * near
         if self._has_tables:
-            near *= near  # Tables have explained the smooth part, so what is left is rougher.
+            near /= TABLE_ROUGHNESS - (TABLE_ROUGHNESS - 1) * near
             near *= near
             near *= rows.table_sd[a, None] * rows.table_sd[b]
             result += near

@@ -11,39 +11,45 @@ from autotune_model.tactics.device import Device
 
 # Each coordinate is divided by its length: the change over which an error is half forgotten.
 # Sizes and counts are in octaves. The lengths are the same for every family of kernels.
-PROBLEM_LENGTHS = {"m": 8, "n": 8, "k": 6, "k alignment": 12, "groups": 4, "output bytes": 4}
+PROBLEM_LENGTHS = {"m": 14, "n": 20, "k": 10, "k alignment": 40, "groups": 8, "output bytes": 8}
 SCHEDULE_LENGTHS = {
-    "waves": 6,
-    "CTAs per SM": 4,
-    "rounds": 3,
-    "row tiles": 6,
-    "steps": 12,
-    "wave fill": 0.7,
-    "occupancy": 0.5,
-    "row fill": 1.5,
-    "column fill": 0.5,
-    "is ragged": 3,
+    "waves": 16,
+    "CTAs per SM": 5,
+    "rounds": 7,
+    "row tiles": 7,
+    "steps": 25,
+    "wave fill": 1.1,
+    "occupancy": 1,
+    "row fill": 3,
+    "column fill": 0.7,
+    "depth fill": 1.3,
+    "busy SMs": 3,
+    "is ragged": 3.5,
+    "crowding": 2,
 }
 GEOMETRY_LENGTHS = {
-    "tile_m": 2,
-    "tile_n": 1.5,
-    "tile_k": 1.5,
-    "cluster_m": 1.5,
-    "cluster_n": 1.5,
-    "split_k": 8,
-    "stages": 3,
-    "warps": 3,
-    "swizzle": 6,
-    "is split": 2,
-    "raster_m": 3,
-    "prefetch": 3,
-    "persistent": 2,
-    "swap_ab": 1,
-    "two_cta": 1,
-    "cuda_cores": 1,
-    "predecode_act": 1,
-    "predecode_weight": 1,
+    "tile_m": 5,
+    "tile_n": 6,
+    "tile_k": 2.5,
+    "cluster_m": 2.5,
+    "cluster_n": 3,
+    "split_k": 5,
+    "stages": 5,
+    "warps": 8,
+    "swizzle": 10,
+    "is split": 2.5,
+    "raster_m": 2,
+    "prefetch": 5,
+    "persistent": 2.5,
+    "swap_ab": 1.5,
+    "two_cta": 1.5,
+    "cuda_cores": 1.5,
+    "predecode_act": 3,
+    "predecode_weight": 1.5,
 }
+# A cost's share of the latency is a coordinate too.
+_SHARE_LENGTHS = {"ramp": 0.15, "SM loads": 0.35, "decode": 0.7, "pipeline latency": 3, "math": 2}
+SHARE_LENGTHS = np.array([_SHARE_LENGTHS.get(name, 1) for name in roofline.COSTS])
 _LENGTHS = np.array([*(PROBLEM_LENGTHS | SCHEDULE_LENGTHS | GEOMETRY_LENGTHS).values()])
 PROBLEM = slice(len(PROBLEM_LENGTHS))
 GEOMETRY = slice(-len(GEOMETRY_LENGTHS), None)
@@ -63,7 +69,11 @@ def points_of(device: Device, size_rows: Floats, geometry_rows: Floats) -> Point
     s = roofline.Schedule(device, sizes, g)
     coordinates = [
         *np.log2([s.waves, s.ctas_per_sm, s.rounds, s.tiles_m, s.steps]),
-        *(s.waves / s.ctas_per_sm, s.occupancy, s.row_fill, s.column_fill, s.row_fill < 1),
+        *(s.waves / s.ctas_per_sm, s.occupancy, s.row_fill, s.column_fill),
+        sizes.k / (s.steps * g.tile_k * g.split_k),
+        *(np.minimum(s.waves, 1), s.row_fill < 1),
+        # How many large clusters fit differs from card to card, so a nearly full GPU may overflow.
+        (g.cluster_k > 2) * (s.resident > 1) * (s.waves / (s.rounds * s.resident)) ** 8,
         *np.log2([g.tile_m, g.tile_n, g.tile_k, g.cluster_m, g.cluster_n]),
         *np.log2([g.split_k, g.stages, g.warps, g.swizzle]),
         *(g.split_k > 1, g.raster_m, g.prefetch, g.persistent, g.swap_ab, g.two_cta),

@@ -25,7 +25,7 @@ REMEMBERED_TIMINGS = 3000
 KEPT_FROM_A_PROBLEM = 24
 CONSULTED_TIMINGS, CONSULTED_BESIDE_TABLES = 128, 64
 
-LOSER_SD = 0.6  # For each unit of gap: how badly a loser loses says little about winners.
+LOSER_SD = 0.4  # For each unit of gap: how badly a loser loses says little about winners.
 # The roofline alone leaves about 0.05. Tables of this very GPU get more benefit of the doubt.
 MISLEADING_ERROR, MISLEADING_OWN_ERROR = 0.1, 0.15
 MAX_LOG_FACTOR = 2.5

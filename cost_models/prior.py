@@ -24,6 +24,7 @@ DOUBT: dict[Source, float] = {
     "roofline": 1.0,
 }
 ROWS_TO_TRUST = 50  # A table of this many rows removes half of the variance, at most.
+TABLE_ERROR_SHARE = 0.6  # Of a fit's uncertainty. The covariance's other terms hold the rest.
 CONTENDER_GAP = 0.3  # Further behind in log latency, a kernel's own rows are not worth fitting.
 
 # The log latency lost with each doubling of a tactic's rank in its library's own order.
@@ -114,7 +115,7 @@ class Prior:
             entries.family,
             entries.identity,
             correction,
-            np.sqrt(variance),
+            TABLE_ERROR_SHARE * np.sqrt(variance),
             np.where(is_new_twin, TWIN_SD, hidden_sd),
             self.doubts[entries.family],
             np.broadcast_to(size_rows, (len(numbers), size_rows.shape[1])),
@@ -163,7 +164,11 @@ class Prior:
         labels = np.array([self._labels(each) for each in candidates], dtype=np.int64).reshape(
             -1, 4
         )
-        geometries = [each.geometry for each in candidates]
+        models = [self.families[family].model for family in labels[:, 0]]
+        geometries = [
+            model.geometry_of(each) if model else each.geometry
+            for model, each in zip(models, candidates, strict=True)
+        ]
         return _Entries(
             roofline.geometry_rows(geometries),
             *(labels[:, 0], labels[:, 1], labels[:, 2], labels[:, 3]),

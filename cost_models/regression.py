@@ -67,8 +67,7 @@ def mean_and_variance(runs: Runs, inputs: Inputs) -> tuple[Floats, Floats]:
         variance[rows], least_noise[rows] = fit._variance, fit._least_noise
     unknown = variance + np.einsum("ij,ij->i", formed, basis)
     misfit = (errors[:, 0] + _FALLBACK_WEIGHT * least_noise) / (errors[:, 1] + _FALLBACK_WEIGHT)
-    # A fit's own rows understate its error, and a prior set for any family overstates it.
-    return mean, unknown / 2 + 2 * misfit
+    return mean, unknown + misfit
 
 
 def _basis(runs: Runs, inputs: Inputs) -> Floats:

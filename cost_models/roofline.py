@@ -18,7 +18,10 @@ from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 
 # Costs that follow each other, then costs that overlap: of the whole GPU, and of its busiest SM.
-SERIAL_COSTS = ("launch", "split-K launch", "split-K traffic", "predecode", "ramp", "epilogue")
+SERIAL_COSTS = (
+    *("launch", "split-K launch", "split-K traffic", "predecode", "ramp", "epilogue"),
+    *("exposed memory", "exposed L2"),
+)
 GPU_COSTS = ("memory", "L2")
 SM_COSTS = ("pipeline latency", "loop overhead", "math", "SM loads", "decode", "ragged tiles")
 COSTS = (*SERIAL_COSTS, *GPU_COSTS, *SM_COSTS)
@@ -41,6 +44,7 @@ REGISTERS_PER_THREAD = 56  # Besides the accumulators.
 GPC_SIZES = {16: 0.7, 18: 0.3}  # SMs, and the share of GPCs that have so many.
 SMS_PER_GPC = 17.6  # With those that no large cluster can use.
 OVERLAP = 4.0  # The exponent of the smooth maximum of costs that overlap.
+EXPOSED = 0.05  # The share of the traffic that no other work hides. Kernels differ widely in it.
 SM_OVERLAP = 2.0  # Work inside one SM shares issue slots and shared memory, so overlaps less.
 
 _NVFP4_BYTES = 0.5625  # With one scale byte for 16 values.
@@ -108,9 +112,11 @@ class Kernels:
         self.stages = known_or("stages", 8)
         self.fills_shared_memory = ~(given["stages"] > 0)
         self.warps = known_or("warps", 8)
+        self.resident_ctas = known_or("resident_ctas", 0)
         self.swizzle = known_or("swizzle", 1)
         self.list_position = known_or("list_position", 0)
         self.raster_m = given["raster_m"] == 1
+        self.raster_n = given["raster_m"] == 0
         self.swap_ab = given["swap_ab"] == 1
         self.two_cta = given["two_cta"] == 1
         self.prefetch = given["prefetch"] == 1
@@ -130,18 +136,27 @@ class Schedule:
         is_grouped = s.experts > 1
         self.active_experts, self.tiles_m = _row_tiles(s, g.tile_m)
         self.tiles_n = np.ceil(s.n / g.tile_n)
-        padded_m = np.where(is_grouped, self.tiles_m, _round_up(self.tiles_m, g.cluster_m))
-        padded_n = _round_up(self.tiles_n, g.cluster_n)
+        # CUTLASS's swizzle groups the direction that it does not raster along.
+        group_m = g.cluster_m * np.where(g.raster_n, g.swizzle, 1)
+        group_n = g.cluster_n * np.where(g.raster_n, 1, g.swizzle)
+        padded_m = np.where(is_grouped, self.tiles_m, _round_up(self.tiles_m, group_m))
+        padded_n = _round_up(self.tiles_n, group_n)
         self.row_fill = np.minimum(s.m / (padded_m * g.tile_m), 1)
         self.column_fill = s.n / (padded_n * g.tile_n)
         self.steps = np.ceil(s.k / (g.tile_k * g.split_k))  # Of one CTA's main loop.
 
-        resident = _resident_ctas(device, g)
+        resident = np.where(g.resident_ctas, g.resident_ctas, _guess_resident_ctas(device, g))
+        self.resident = resident
         ctas = s.batch * padded_m * padded_n * g.split_k
-        self.waves = ctas / _usable_sms(device, g.cluster_m * g.cluster_n * g.cluster_k)
+        cluster = g.cluster_m * g.cluster_n * g.cluster_k
+        at_once, one_deep = _capacity(device, cluster, resident), _capacity(device, cluster, 1)
+        self.waves = ctas * resident / at_once
+        full_rounds = np.ceil(ctas / at_once) - 1
+        last_round = np.minimum(np.ceil((ctas - full_rounds * at_once) / one_deep), resident)
         # Routing blurs the count of waves, and a library that hides its tiles fills the GPU.
         blurred = np.where(g.has_tile, np.maximum(self.waves + 0.5, 1), self.waves + 0.1)
-        self.ctas_per_sm = np.where(g.has_tile & ~is_grouped, np.ceil(self.waves), blurred)
+        is_exact = g.has_tile & ~is_grouped
+        self.ctas_per_sm = np.where(is_exact, full_rounds * resident + last_round, blurred)
         self.rounds = np.where(resident > 1, np.ceil(self.ctas_per_sm / resident), self.ctas_per_sm)
         self.occupancy = self.ctas_per_sm / (self.rounds * resident)
 
@@ -172,24 +187,32 @@ def costs_us(device: Device, s: Sizes, g: Kernels, schedule: Schedule) -> Floats
         in_cluster, sm_outputs / SM_BYTES_PER_US, g.split_k * outputs / l2_per_us
     )
 
+    memory_us = moved / memory_per_us
+    l2_us = s.batch * schedule.tiles_m * schedule.tiles_n * s.k * fetched * feed / l2_per_us
+    stage_us = np.minimum(g.tile_k, s.k) * g.loaded_bytes_per_k / SM_BYTES_PER_US
+    missing_rows = (1 - schedule.row_fill) * g.tile_m
+
     costs = (
         np.full(len(depth), card.launch_us - RAMP_US),
         (g.split_k > 1) * np.where(in_cluster, schedule.rounds * RAMP_US, DEPENDENT_LAUNCH_US),
         (g.split_k > 1) * 8 * summed_us_per_byte,  # fp32 parts, written and read.
         predecoded * (2 + _NVFP4_BYTES) / memory_per_us
         + DEPENDENT_LAUNCH_US * (1.0 * g.predecode_act + g.predecode_weight),
-        schedule.rounds * RAMP_US,
+        # An SM's first CTAs have nothing to work on until their first stages arrive.
+        schedule.rounds * RAMP_US + schedule.ctas_per_sm / schedule.rounds * stage_us / 2,
         sm_outputs * s.output_bytes / L2_BYTES_PER_SM_US,
-        moved / memory_per_us,
-        s.batch * schedule.tiles_m * schedule.tiles_n * s.k * fetched * feed / l2_per_us,
+        memory_us * EXPOSED,
+        l2_us * EXPOSED,
+        memory_us * (1 - EXPOSED),
+        l2_us * (1 - EXPOSED),
         schedule.rounds * schedule.steps * np.minimum(g.tile_k, SERIAL_K) * latency_us_per_k,
         schedule.rounds * schedule.steps * RAMP_US / g.stages,  # Stages hide the trip to memory.
         sm_depth * 2 * g.tile_m * g.tile_n / _flop_per_sm_us(device, card, g, has_fp4_math),
         # A pair of CTAs holds one operand's tile between them.
         sm_depth * g.loaded_bytes_per_k * (1 - 0.25 * g.two_cta) * feed / SM_BYTES_PER_US,
         sm_depth * decoded / DECODED_PER_SM_US,
-        # Rows past the end of M are often slower to load than real ones.
-        sm_depth * (1 - schedule.row_fill) * g.tile_m * g.act_bytes * feed / SM_BYTES_PER_US,
+        # Rows past the end of M are often slow to load, and slower the more SMs load them.
+        schedule.waves * depth * missing_rows * g.act_bytes * feed / SM_BYTES_PER_US,
     )
     return np.array(costs).T
 
@@ -227,7 +250,7 @@ def _row_tiles(sizes: Sizes, tile_m: Floats) -> tuple[Floats, Floats]:
     return active, np.where(is_grouped, active / (1 - one_more**tile_m), np.ceil(sizes.m / tile_m))
 
 
-def _resident_ctas(device: Device, g: Kernels) -> Floats:
+def _guess_resident_ctas(device: Device, g: Kernels) -> Floats:
     # Without FP4 tensor cores, packed activations are decoded into shared memory too.
     decoded_bytes = 2 * g.tile_m * (g.act_bytes < 1) * (device.fp4_flops is None)
     stage_bytes = g.tile_k * (g.loaded_bytes_per_k + decoded_bytes)
@@ -238,11 +261,11 @@ def _resident_ctas(device: Device, g: Kernels) -> Floats:
     return np.where(g.fills_shared_memory & ~g.cuda_cores, 1, np.maximum(resident, 1))
 
 
-def _usable_sms(device: Device, cluster: Floats) -> Floats:
-    """Large clusters leave part of each GPC idle."""
-    per_gpc = sum(share * (size // cluster) for size, share in GPC_SIZES.items())
+def _capacity(device: Device, cluster: Floats, resident: Floats | int) -> Floats:
+    """How many CTAs the GPU holds at once. Large clusters leave part of each GPC idle."""
+    per_gpc = sum(share * (size * resident // cluster) for size, share in GPC_SIZES.items())
     clusters = np.maximum(np.floor(per_gpc * device.sm_count / SMS_PER_GPC + 1e-9), 1)
-    return np.where(cluster > 2, clusters * cluster, device.sm_count)
+    return np.where(cluster > 2, clusters * cluster, device.sm_count * resident)
 
 
 def _flop_per_sm_us(device: Device, card: CardConstants, g: Kernels, is_fp4: Bools) -> Floats:

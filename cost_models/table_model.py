@@ -1,7 +1,7 @@
 """What perf tables teach about one family of kernels."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import accumulate, pairwise, starmap
 from operator import attrgetter
 from typing import NamedTuple
@@ -10,8 +10,9 @@ import numpy as np
 
 from autotune_model.cost_models import roofline
 from autotune_model.cost_models.arrays import Bools, Floats, Ints, number_of, rows_at
-from autotune_model.cost_models.features import Points, points_of
+from autotune_model.cost_models.features import SHARE_LENGTHS, Points, points_of
 from autotune_model.cost_models.regression import Inputs, Regression, mean_and_variance
+from autotune_model.cost_models.residency import fit_resident_ctas
 from autotune_model.cost_models.table_sources import TableRows
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry
@@ -24,15 +25,18 @@ LEAST_KERNEL_ROWS = 8
 SAMPLED_GAP = 0.3  # A row this far behind its problem's best is half as likely to be sampled.
 
 # Standard deviations of log latency.
-FAMILY_SD = 0.15
-KERNEL_SD = 0.07
-FACTOR_SD = 0.1
+FAMILY_SD = 0.08
+KERNEL_SD = 0.09
+FACTOR_SD = 0.15
 POSITION_SD = 0.03
-NOISE_SD = 0.025
-LOSER_SD = 0.1  # For each unit of gap: how badly a loser loses matters little.
+NOISE_SD = 0.02
+LOSER_SD = 0.12  # For each unit of gap: how badly a loser loses matters little.
 OUTLIER = 0.1
 
-_SCHEDULING_FIELDS = ("split_k", "cluster_k", "persistent", "swizzle", "raster_m", "list_position")
+_SCHEDULING_FIELDS = (
+    *("split_k", "cluster_k", "persistent", "swizzle", "raster_m"),
+    *("list_position", "resident_ctas"),
+)
 _kernel_fields = attrgetter(*(f.name for f in fields(Geometry) if f.name not in _SCHEDULING_FIELDS))
 
 
@@ -59,6 +63,17 @@ class TableModel:
         sample = self._sample(np.arange(len(rows.gap)), FAMILY_ROWS)
         points, measured = self._points(sample), rows.log_latency[sample]
         self.log_factors = _fit_factors(points.costs_us[:FACTOR_ROWS], measured[:FACTOR_ROWS])
+        self._resident_ctas = fit_resident_ctas(
+            rows.device,
+            *self._columns(sample),
+            self._kernel_of_row[sample],
+            measured,
+            self.log_factors,
+        )
+        if self._resident_ctas:
+            self._geometry = roofline.geometry_rows(list(map(self.geometry_of, rows.candidates)))
+            points = self._points(sample)
+            self.log_factors = _fit_factors(points.costs_us[:FACTOR_ROWS], measured[:FACTOR_ROWS])
         expected, inputs = self._roofline(points)
         self._family_fit = Regression(
             inputs, measured - expected, self._noise_variance(sample), FAMILY_SD, FAMILY_ANCHORS
@@ -67,6 +82,12 @@ class TableModel:
     def kernel_of(self, candidate: Candidate) -> int:
         """The number of the candidate's kernel in the tables, or -1."""
         return self._kernels.get(self._key(candidate), -1)
+
+    def geometry_of(self, candidate: Candidate) -> Geometry:
+        """With what the tables show of its kernel's residency."""
+        resident_ctas = self._resident_ctas.get(self.kernel_of(candidate))
+        geometry = candidate.geometry
+        return replace(geometry, resident_ctas=resident_ctas) if resident_ctas else geometry
 
     def estimate(self, points: Points) -> Estimate:
         """From what the whole family's rows show."""
@@ -118,10 +139,14 @@ class TableModel:
         kept = np.argpartition(keys, count)[:count] if len(rows) > count else np.arange(len(rows))
         return rows[kept[np.argsort(keys[kept])]]
 
-    def _points(self, sample: Ints) -> Points:
+    def _columns(self, sample: Ints) -> tuple[Floats, Floats]:
         rows = self._rows
-        sizes = rows.size_rows[rows.problem_of_row[sample]]
-        return points_of(rows.device, sizes, self._geometry[rows.candidate_of_row[sample]])
+        return rows.size_rows[rows.problem_of_row[sample]], self._geometry[
+            rows.candidate_of_row[sample]
+        ]
+
+    def _points(self, sample: Ints) -> Points:
+        return points_of(self._rows.device, *self._columns(sample))
 
     def _noise_variance(self, sample: Ints) -> Floats:
         return NOISE_SD**2 + (LOSER_SD * self._rows.gap[sample]) ** 2
@@ -130,7 +155,7 @@ class TableModel:
         expected, shares = roofline.log_latency(points.costs_us, self.log_factors)
         order = np.column_stack([points.position, points.position > 0])
         linear = np.hstack([shares * FACTOR_SD, order * POSITION_SD])
-        return expected, Inputs(np.hstack([points.place, shares]), linear)
+        return expected, Inputs(np.hstack([points.place, shares / SHARE_LENGTHS]), linear)
 
 
 def _slices(ends: Iterable[int]) -> Iterator[slice]:

@@ -17,9 +17,10 @@ VERSION = "1"
 MAX_TOKENS = 8
 
 _K_PER_WARP = 1024
+_REGISTERS = {(1, 8): 112, (1, 4): 64, (2, 8): 104, (4, 8): 128}
 _TACTICS: dict[SubTactic, DirectTactic] = {
-    (tile, warps): DirectTactic("autotune_model.runners.kernels.cuda_core", *tile, warps)
-    for tile in ((1, 8), (1, 4), (2, 8), (4, 8))
+    (tile, warps): DirectTactic("autotune_model.runners.kernels.cuda_core", *tile, registers, warps)
+    for tile, registers in _REGISTERS.items()
     for warps in (4, 1, 2, 8)
 }
 _CANDIDATES = {

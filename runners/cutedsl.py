@@ -43,19 +43,22 @@ _LAYOUTS = [
         (1, 64, 256, 1, True),
         (3, 64, 128, 1, True),
         (2, 64, 128, 1, False),
+        (2, 80, 128, 1, True),
         (2, 96, 128, 1, True),
         (3, 104, 128, 1, True),
+        (2, 112, 128, 1, True),
         (2, 128, 128, 1, True),
         (1, 128, 128, 2, True),
         (3, 128, 128, 1, True),
         (2, 144, 128, 1, True),
+        (2, 160, 128, 1, True),
         (2, 176, 128, 1, True),
         (2, 192, 128, 1, True),
         (2, 208, 128, 1, True),
         (2, 256, 128, 1, True),
     )
 ]
-_WARP_MMA_TILES = ((8, 16), (8, 32), (8, 64), (16, 32), (32, 32))
+_WARP_MMA_REGISTERS = {(8, 16): 64, (8, 32): 88, (8, 64): 128, (16, 32): 120, (32, 32): 128}
 # Beyond this many waves of CTAs the GPU is evenly loaded, and splitting K only costs.
 _MAX_SPLIT_WAVES = 3
 
@@ -79,9 +82,9 @@ def _fused_tactics() -> Iterator[tuple[FusedTactic, Candidate]]:
 
 
 def _warp_mma_tactics() -> Iterator[tuple[DirectTactic, Candidate]]:
-    for tile, warps in product(_WARP_MMA_TILES, (4, 8, 16)):
+    for (tile, registers), warps in product(_WARP_MMA_REGISTERS.items(), (4, 8, 16)):
         name = ("mma", tile)
-        tactic = DirectTactic("autotune_model.runners.kernels.warp_mma", *tile, warps)
+        tactic = DirectTactic("autotune_model.runners.kernels.warp_mma", *tile, registers, warps)
         geometry = tactic.geometry(CHUNK_K, tensor_cores=True)
         candidate = Candidate(
             "cutedsl", (*name, warps), geometry, f"{_FAMILY}.mma", VERSION, str(name)

@@ -8,11 +8,14 @@ from autotune_model.runners.base import Launch, UnsupportedError
 from autotune_model.runners.kernel_cache import kernel_cache
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import raw_stream
+from autotune_model.runners.nvfp4 import TILE_ROWS
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 
 # Of a launch's second and third dimensions.
 MAX_GRID_SIZE = 65535
+_REGISTERS_PER_SCHEDULER_LANE = 512  # An SM has four schedulers, and a warp stays with one.
+_MAX_RESIDENT_CTAS = 32
 
 
 def is_ragged(k: int) -> bool:
@@ -31,12 +34,14 @@ class DirectTactic(NamedTuple):
     module: str
     tokens: int  # Of a CTA.
     features: int
+    registers: int  # Of a thread, as compiled for SM90. It only informs the predictor.
     warps: int
 
     def spec(self, arch: str, ragged: bool, output_dtype: str) -> KernelSpec:
         return KernelSpec(self.module, arch, (self.tokens, self.features, ragged, output_dtype))
 
     def geometry(self, k_per_warp: int, tensor_cores: bool) -> Geometry:
+        resident_warps = 4 * (_REGISTERS_PER_SCHEDULER_LANE // self.registers)
         return Geometry(
             tile_m=self.tokens,
             tile_n=self.features,
@@ -46,6 +51,8 @@ class DirectTactic(NamedTuple):
             split_k=1,
             stages=1,
             warps=self.warps,
+            resident_ctas=min(resident_warps // self.warps, _MAX_RESIDENT_CTAS),
+            swizzle=TILE_ROWS // self.features,  # CTAs interleave the rows of a band of scales.
             swap_ab=True if tensor_cores else None,  # With no MMA, no operand is the first.
             persistent=False,
             tensor_cores=tensor_cores,

@@ -45,6 +45,7 @@ class FusedTactic(NamedTuple):
             split_k=split_k,
             stages=layout.stages,
             warps=layout.threads // 32,
+            resident_ctas=layout.ctas_per_sm,
             swap_ab=swap_ab,
             persistent=split_k == 1,
             tensor_cores=True,

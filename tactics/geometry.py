@@ -16,7 +16,7 @@ class Geometry:
     split_k: int | None = None
     stages: int | None = None
     warps: int | None = None
-    swizzle: int | None = None
+    swizzle: int | None = None  # Tiles come in groups this wide, and the last group is padded.
     raster_m: bool | None = None
     swap_ab: bool | None = None  # The weights are the MMA's first operand.
     two_cta: bool | None = None  # Two SMs share each MMA.
@@ -27,6 +27,7 @@ class Geometry:
     predecode_act: bool | None = None
     predecode_weight: bool | None = None
     list_position: int | None = None  # Rank in the library's own heuristic order.
+    resident_ctas: int | None = None  # How many fit on an SM at once.
 
 
 def swapped(geometry: Geometry, swap_ab: bool) -> Geometry:

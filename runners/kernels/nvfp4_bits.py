@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import cutlass
-import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from autotune_model.runners.kernels import floats, ptx
@@ -109,21 +108,28 @@ def encode_elements(values: Sequence[Value], global_scale: Value, scale: Value) 
     divisor = scales_to_floats(scale)[0]
     reciprocal = 1.0 / divisor
     word = Int32(0)
-    for index, value in enumerate(values):
+    for value in reversed(values):
         scaled = value * global_scale
         # One Newton step makes the quotient a true division's, which matters at ties.
         estimate = scaled * reciprocal
         quotient = ptx.fma(ptx.fma(-estimate, divisor, scaled), reciprocal, estimate)
-        sign = (ptx.reinterpret(scaled, Int32) >> 28) & 8
-        word = word + ((_encode_magnitude(quotient) | sign) << (4 * index))
+        sign = ptx.reinterpret(scaled, Int32)
+        signed = ptx.compute("shf.l.wrap.b32 {$w0}, {$r0}, {$r1}, 1;", sign, word)
+        word = signed * 8 + _encode_magnitude(quotient)
     return cutlass.select_(divisor > 0.0, word, Int32(0))
 
 
 def _encode_magnitude(value: Value) -> Value:
-    magnitude = ptx.compute(
-        "{ .reg .f32 a; abs.f32 a, {$r0}; min.f32 {$w0}, a, 0f40C00000; }", value, result=Float32
+    """The code is the least of 2x, x + 2, and x / 2 + 4 held within 6 to 7, each rounded to even.
+
+    A denormal's bits are an integer, so the float units do the rounding. They are twice as wide as
+    the integer units, and this kernel would otherwise not keep up with an H200's memory.
+    """
+    return ptx.compute(
+        "{ .reg .f32 x, short; .reg .b32 low, middle, high; abs.f32 x, {$r0}; "
+        "mul.rn.f32 low, x, 0f00000002; fma.rn.f32 middle, x, 0f00000001, 0f00000002; "
+        "fma.rn.sat.f32 short, x, 0fBF000000, 0f40400000; "
+        "fma.rn.f32 high, short, 0f80000001, 0f00000007; "
+        "min.s32 low, low, middle; min.s32 {$w0}, low, high; }",
+        value,
     )
-    # Adding 2**22 times the binade (1, 2 or 4) leaves one bit of mantissa, rounded to even.
-    binade = ptx.reinterpret(cute.arch.fmax(magnitude, Float32(1.0)), Int32) & 0x7F800000
-    steps = ptx.fma(ptx.reinterpret(binade, Float32), 2.0**22, magnitude)
-    return (ptx.reinterpret(steps, Int32) + (binade >> 22) - 2 * 127) & 7

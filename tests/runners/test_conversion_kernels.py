@@ -37,6 +37,13 @@ def test_ties_round_to_even_under_every_scale():
     assert_quantises_as_torch_does(scales[:, None] * torch.cat((ties, -ties)), torch.ones(1))
 
 
+def test_neighbours_of_ties_and_infinity_round_as_torch_rounds_them():
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    near = [ties.nextafter(torch.tensor(towards)) for towards in (0.0, 9.0)]
+    blocks = [torch.cat((*near, torch.tensor([-0.0, largest]))) for largest in (6, -torch.inf)]
+    assert_quantises_as_torch_does(torch.stack(blocks), torch.ones(1))
+
+
 def test_a_nan_spoils_its_own_block_and_no_other():
     x = torch.ones(2, 64, dtype=torch.bfloat16, device="cuda")
     x[1, 20] = torch.nan
