@@ -42,7 +42,7 @@ class _Allowance(NamedTuple):
 
 
 _ALLOWANCES = {
-    SMALL_TABLE_DOUBT: _Allowance(2.6, 26, 0.016),
+    SMALL_TABLE_DOUBT: _Allowance(2.6, 23, 0.012),
     DOUBT["other GPU"]: _Allowance(3.6, 26, 0.008),
     DOUBT["roofline"]: _Allowance(7.2, 29, 0.0055),
 }

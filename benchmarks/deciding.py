@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import pyarrow as pa
@@ -25,6 +26,7 @@ from autotune_model.tactics.problem import Problem
 from benchmarks.held_out import models
 
 SWEEP = SHIPPED_FOLDER / "h100.parquet"
+TACTICS = 100
 # From a fresh interpreter to the first ranking, which includes fitting the tables.
 LOAD = """
 import json, sys, time
@@ -51,7 +53,7 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     model = next(models(sweep, sweep))
     recording = Recording(model.sweep)
     rows: list[dict[str, Any]] = []
-    for copies, has_tables in product((1, 9), (True, False)):
+    for copies, has_tables in product((1, 11), (True, False)):
         predictor = Predictor(recording.device, model.tables if has_tables else ())
         case = f"deciding, {'with' if has_tables else 'no'} tables"
         rows.append({"case": case, **_decide(recording, Search(predictor), copies)})
@@ -68,10 +70,13 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
 
 
 class _CopiesBench:
-    """A longer list than any recording has: each tactic again, with another swizzle."""
+    """Copies of 100 of the problem's tactics, the best among them."""
 
     def __init__(self, recording: Recording, problem: Problem, copies: int) -> None:
-        listed = recording.candidates(problem)
+        best, *others = sorted(
+            recording.candidates(problem), key=lambda each: recording.latency_us(problem, each)
+        )
+        listed = [*Random(0).sample(others, TACTICS - 1), best]
         self.candidates = [_copy(each, copy) for copy in range(copies) for each in listed]
         originals_us = [recording.latency_us(problem, each) for each in listed] * copies
         self._latency_us = dict(zip(self.candidates, originals_us, strict=True))
@@ -90,10 +95,7 @@ class _CopiesBench:
 
 
 def _copy(candidate: Candidate, copy: int) -> Candidate:
-    if not copy:
-        return candidate
-    geometry = replace(candidate.geometry, swizzle=(candidate.geometry.swizzle or 1) + 8 * copy)
-    return replace(candidate, sub_tactic=(candidate.sub_tactic, copy), geometry=geometry)
+    return replace(candidate, sub_tactic=(candidate.sub_tactic, copy)) if copy else candidate
 
 
 def _decide(recording: Recording, search: Search, copies: int) -> dict[str, float]:

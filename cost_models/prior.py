@@ -25,7 +25,7 @@ DOUBT: dict[Source, float] = {
 }
 ROWS_TO_TRUST = 50  # A table of this many rows removes half of the variance, at most.
 TABLE_ERROR_SHARE = 0.6  # Of a fit's uncertainty. The covariance's other terms hold the rest.
-CONTENDER_GAP = 0.3  # Further behind in log latency, a kernel's own rows are not worth fitting.
+CONTENDER_GAP = 0.2  # Further behind in log latency, a kernel's own rows are not worth fitting.
 
 # The log latency lost with each doubling of a tactic's rank in its library's own order.
 POSITION_COST = 0.03

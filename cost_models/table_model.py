@@ -20,7 +20,7 @@ from autotune_model.tactics.geometry import Geometry
 # Each fit reads a sample, so that its cost does not grow with the table.
 FACTOR_ROWS = 1000
 FAMILY_ROWS, FAMILY_ANCHORS = 3000, 192
-KERNEL_ROWS, KERNEL_ANCHORS = 800, 96
+KERNEL_ROWS, KERNEL_ANCHORS = 500, 96
 LEAST_KERNEL_ROWS = 8
 SAMPLED_GAP = 0.3  # A row this far behind its problem's best is half as likely to be sampled.
 

@@ -30,6 +30,8 @@ _PROBLEM_COLUMNS = ("m", "n", "k", "dtype", "output_dtype", "op", "groups")
 _CONTEST_COLUMNS = ("device", "timing_mode", "form", *_PROBLEM_COLUMNS)
 _CANDIDATE_COLUMNS = ("backend", "sub_tactic", "family", "version", "compile_key")
 
+_Columns = dict[str, list[Any]]
+
 
 class Contest(NamedTuple):
     """The conditions under which timings can be compared."""
@@ -158,18 +160,18 @@ def _indexed(rows: pa.Table) -> Table:
     candidate_of_row, candidates = _distinct(rows, described_by)
     return Table(
         rows,
-        [_contest(values) for values in contests],
-        [_candidate(values, "compile_key" in rows.column_names) for values in candidates],
-        [values["sub_tactic"] for values in candidates],
+        _contests(contests),
+        _candidates(candidates, "compile_key" in rows.column_names),
+        candidates["sub_tactic"],
         contest_of_row,
         candidate_of_row,
     )
 
 
-def _distinct(rows: pa.Table, names: Sequence[str]) -> tuple[Ints, list[dict[str, Any]]]:
+def _distinct(rows: pa.Table, names: Sequence[str]) -> tuple[Ints, _Columns]:
     """The distinct combinations of these columns, and each row's number among them."""
     if not rows.num_rows:
-        return np.zeros(0, dtype=np.int64), []
+        return np.zeros(0, dtype=np.int64), {name: [] for name in names}
     present = [name for name in names if name in rows.column_names]
     codes, combinations = np.zeros(rows.num_rows, dtype=np.int64), 1
     for name in present:
@@ -179,10 +181,13 @@ def _distinct(rows: pa.Table, names: Sequence[str]) -> tuple[Ints, list[dict[str
         codes, combinations = codes * count + column_codes, combinations * count
     codes, _ = _numbered(schema.arrow_of(codes))
     first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
-    return codes, [
-        schema.DEFAULTS | {name: value for name, value in values.items() if value is not None}
-        for values in rows.select(present).take(schema.arrow_of(first_rows)).to_pylist()
-    ]
+    firsts = rows.select(present).take(schema.arrow_of(first_rows))
+    columns = {}
+    for name in names:
+        default = schema.DEFAULTS.get(name)
+        values = firsts[name].to_pylist() if name in present else [None] * len(firsts)
+        columns[name] = [default if value is None else value for value in values]
+    return codes, columns
 
 
 def _numbered(column: pa.Array) -> tuple[Ints, int]:
@@ -192,27 +197,27 @@ def _numbered(column: pa.Array) -> tuple[Ints, int]:
     return schema.numpy_of(encoded.indices).astype(np.int64), len(encoded.dictionary)
 
 
-def _contest(values: dict[str, Any]) -> Contest:
-    form = tuple(sorted(filter(None, values["form"].split(","))))
-    problem = Problem(**{name: values[name] for name in _PROBLEM_COLUMNS}, form=form)
-    return Contest(values["device"], values["timing_mode"], problem)
+def _contests(columns: _Columns) -> list[Contest]:
+    forms = [tuple(sorted(filter(None, text.split(",")))) for text in columns["form"]]
+    problems = map(Problem, *(columns[name] for name in _PROBLEM_COLUMNS), forms)
+    return list(map(Contest, columns["device"], columns["timing_mode"], problems))
 
 
-def _candidate(values: dict[str, Any], has_compile_keys: bool) -> Candidate:
-    backend, sub_tactic = values["backend"], _parsed(values["sub_tactic"])
-    geometry = {
-        name: bool(values[name]) if name in schema.FLAG_COLUMNS else values[name]
-        for name in schema.GEOMETRY_COLUMNS
-        if name in values
-    }
-    compile_key = values.get("compile_key")
-    if backend == "cublaslt":
-        if isinstance(sub_tactic, int):
-            geometry.setdefault("list_position", sub_tactic)
-    elif not has_compile_keys:
-        compile_key = f"{backend} {sub_tactic!r}"
-    family, version = values["family"], values["version"]
-    return Candidate(backend, sub_tactic, Geometry(**geometry), family, version, compile_key)
+def _candidates(columns: _Columns, has_compile_keys: bool) -> list[Candidate]:
+    """Column by column, since cuBLASLt alone brings thousands."""
+    backends, sub_tactics = columns["backend"], list(map(_parsed, columns["sub_tactic"]))
+    positions, compile_keys = columns["list_position"], columns["compile_key"]
+    for index, (backend, sub_tactic) in enumerate(zip(backends, sub_tactics, strict=True)):
+        if backend == "cublaslt":
+            if isinstance(sub_tactic, int) and positions[index] is None:
+                positions[index] = sub_tactic
+        elif not has_compile_keys:
+            compile_keys[index] = f"{backend} {sub_tactic!r}"
+    for name in schema.FLAG_COLUMNS:
+        columns[name] = [None if value is None else bool(value) for value in columns[name]]
+    geometries = map(Geometry, *(columns[name] for name in schema.GEOMETRY_COLUMNS))
+    families, versions = columns["family"], columns["version"]
+    return list(map(Candidate, backends, sub_tactics, geometries, families, versions, compile_keys))
 
 
 @lru_cache(maxsize=4096)  # Many candidates differ only in their geometry.
