@@ -125,7 +125,7 @@ class NVFP4Linear(nn.Module):
         input_factor, alpha, bias = self.input_global_scale, self.alpha, self.bias
         if input_factor is None:
             input_factor = nvfp4.global_scale_of(tokens)
-            alpha = 1 / self.weight_global_scale / input_factor
+            alpha = self.weight_global_scale.reciprocal() / input_factor
         act_fp4, act_sf = nvfp4_quantize(tokens, input_factor)
         bias = None if bias is None else bias.to(x.dtype)
         out: Tensor = nvfp4_gemm(

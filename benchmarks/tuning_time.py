@@ -5,6 +5,7 @@ the reference, and saving it. The "cold" run searches as if nothing were compile
 asks for; the ``compile_time`` suite then times those compiles.
 """
 
+import statistics
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from benchmarks import llama_tuning
 from benchmarks.live_hosts import live_flashinfer, retimed_us
 
 BACKEND = "cutlass"
+TUNES = 3  # Each from scratch. A tune of one second is easily disturbed, so the median counts.
 
 
 def add_arguments(parser):
@@ -52,12 +54,12 @@ def run(args):
         rehearsal = [replace(llama_tuning.REHEARSAL, m=m) for m in (1, 256)]
         _tune_ours(LiveRig(gpu, BACKEND), rehearsal, [])
         cold_rig = _ColdRig(gpu, BACKEND)
-        for name, rig, paths in (
-            ("tables", LiveRig(gpu, BACKEND), files),
-            ("no_tables", LiveRig(gpu, BACKEND), []),
-            ("cold", cold_rig, files),
-        ):
-            results[name], picks[name] = _tune_ours(rig, job.problems, paths)
+        for name, paths in ("tables", files), ("no_tables", []):
+            tunes = [_tune_ours(LiveRig(gpu, BACKEND), job.problems, paths) for _ in range(TUNES)]
+            each_s = [result["seconds"] for result, _ in tunes]
+            results[name], picks[name] = tunes[each_s.index(statistics.median_high(each_s))]
+            results[name]["seconds_of_each_tune"] = each_s
+        results["cold"], picks["cold"] = _tune_ours(cold_rig, job.problems, files)
         if not args.no_sweep:
             host.tune([llama_tuning.inputs_for(rehearsal[0])])
             with host.recording() as timings:

@@ -1,6 +1,7 @@
 """What perf tables teach about one family of kernels."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from itertools import accumulate, pairwise, starmap
 from operator import attrgetter
@@ -22,6 +23,7 @@ FACTOR_ROWS = 1000
 FAMILY_ROWS, FAMILY_ANCHORS = 3000, 192
 KERNEL_ROWS, KERNEL_ANCHORS = 500, 96
 LEAST_KERNEL_ROWS = 8
+FIT_THREADS = 4
 SAMPLED_GAP = 0.3  # A row this far behind its problem's best is half as likely to be sampled.
 
 # Standard deviations of log latency.
@@ -118,12 +120,15 @@ class TableModel:
         sample = np.concatenate(samples)
         expected, inputs = self._roofline(self._points(sample))
         error, noise = self._rows.log_latency[sample] - expected, self._noise_variance(sample)
-        for kernel, rows in zip(kernels, _slices(accumulate(map(len, samples))), strict=True):
+
+        def fit(rows: slice) -> Regression:
             own = rows_at(inputs, rows)
             left = error[rows] - self._family_fit.mean(own)
-            self._kernel_fits[kernel] = Regression(
-                own, left, noise[rows], KERNEL_SD, KERNEL_ANCHORS
-            )
+            return Regression(own, left, noise[rows], KERNEL_SD, KERNEL_ANCHORS)
+
+        with ThreadPoolExecutor(FIT_THREADS) as pool:  # numpy releases the GIL.
+            fits = pool.map(fit, _slices(accumulate(map(len, samples))))
+            self._kernel_fits.update(zip(kernels, fits, strict=True))
 
     def _key(self, candidate: Candidate) -> Hashable:
         """Tactics that differ only in how one kernel is scheduled share their rows."""

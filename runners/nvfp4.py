@@ -62,8 +62,11 @@ def unswizzle_scales(swizzled: Tensor, rows: int, k: int, batch: tuple[int, ...]
 
 def global_scale_of(x: Tensor) -> Tensor:
     """The factor that maps the largest magnitude in ``x`` to the largest that NVFP4 holds."""
-    largest = vector_norm(x, torch.inf).float() if x.numel() else x.new_zeros(1).float()
-    return torch.where(largest > 0, E2M1_MAX * E4M3_MAX / largest, 1.0).reshape(1)
+    if not x.numel():
+        return x.new_ones(1, dtype=torch.float32)
+    # Three launches, since a layer with a dynamic scale makes them on every call.
+    largest = vector_norm(x, torch.inf, dtype=torch.promote_types(x.dtype, torch.float32)).float()
+    return torch.div(E2M1_MAX * E4M3_MAX, largest).nan_to_num(nan=1.0, posinf=1.0).reshape(1)
 
 
 def quantize(x: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
