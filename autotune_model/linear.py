@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from autotune_model.ops import nvfp4_gemm, nvfp4_quantize
+from autotune_model.ops import nvfp4_gemm, nvfp4_quantize, nvfp4_quantize_dynamic
 from autotune_model.runners import nvfp4
 from autotune_model.runners.operands import check_scales, check_tensor
 from autotune_model.tactics.errors import InputError
@@ -124,9 +124,9 @@ class NVFP4Linear(nn.Module):
             tokens = tokens * smoothing.to(x.dtype)
         input_factor, alpha, bias = self.input_global_scale, self.alpha, self.bias
         if input_factor is None:
-            input_factor = nvfp4.global_scale_of(tokens)
-            alpha = self.weight_global_scale.reciprocal() / input_factor
-        act_fp4, act_sf = nvfp4_quantize(tokens, input_factor)
+            act_fp4, act_sf, alpha = nvfp4_quantize_dynamic(tokens, self.weight_global_scale)
+        else:
+            act_fp4, act_sf = nvfp4_quantize(tokens, input_factor)
         bias = None if bias is None else bias.to(x.dtype)
         out: Tensor = nvfp4_gemm(
             act_fp4, self.weight, act_sf, self.weight_scale, alpha, x.dtype, None, bias

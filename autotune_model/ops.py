@@ -20,7 +20,7 @@ from autotune_model.runners.operands import (
     empty_output,
     problem_of,
 )
-from autotune_model.runners.quantize import quantize_on_gpu
+from autotune_model.runners.quantize import quantize_dynamic_on_gpu, quantize_on_gpu
 from autotune_model.runners.unified import parse_backends
 from autotune_model.tactics.errors import InputError
 
@@ -34,6 +34,10 @@ LIBRARY.define(
 )
 LIBRARY.define(
     "nvfp4_quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+LIBRARY.define(
+    "nvfp4_quantize_dynamic(Tensor x, Tensor weight_global_scale) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
@@ -124,7 +128,7 @@ def _gemm_on_cpu(
     return out.copy_(nvfp4.reference_gemm(*operands, output_dtype, bias))
 
 
-def _check_quantize(x: Tensor, global_scale: Tensor) -> None:
+def _check_quantize(x: Tensor, global_scale: Tensor, scale_name: str = "global_scale") -> None:
     if x.dtype not in DTYPE_NAMES:
         raise InputError(f"x must be {' or '.join(map(str, DTYPE_NAMES))}, not {x.dtype}")
     if x.dim() not in (2, 3) or x.shape[-1] == 0 or x.shape[-1] % nvfp4.BLOCK:
@@ -132,7 +136,7 @@ def _check_quantize(x: Tensor, global_scale: Tensor) -> None:
             f"x must be [M, K] or [B, M, K] with K a positive multiple of {nvfp4.BLOCK}, "
             f"not {tuple(x.shape)}"
         )
-    check_scalar("global_scale", global_scale, x.device)
+    check_scalar(scale_name, global_scale, x.device)
 
 
 def _quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,6 +159,24 @@ def _quantize_outputs(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     return packed, packed.new_empty((batch[0] if batch else 1) * nvfp4.scale_bytes(rows, k))
 
 
+def _quantize_dynamic_on_gpu(x: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    _check_quantize(x, weight_scale, "weight_global_scale")
+    if x.get_device() == current_gpu():
+        return quantize_dynamic_on_gpu(x, weight_scale)
+    with torch.cuda.device_of(x):
+        return quantize_dynamic_on_gpu(x, weight_scale)
+
+
+def _quantize_dynamic_on_cpu(x: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    _check_quantize(x, weight_scale, "weight_global_scale")
+    return nvfp4.quantize_dynamic(x.contiguous(), weight_scale)
+
+
+def _quantize_dynamic_outputs(x: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    _check_quantize(x, weight_scale, "weight_global_scale")
+    return *_quantize_outputs(x, weight_scale), weight_scale.new_empty(1)
+
+
 # There is no backward pass, and autograd's fallback would add 0.3 us to say so.
 LIBRARY.impl("nvfp4_gemm", torch.library.fallthrough_kernel, "Autograd")
 LIBRARY.impl("nvfp4_gemm", _gemm_on_gpu, "CUDA")
@@ -163,6 +185,13 @@ torch.library.register_fake("autotune_model::nvfp4_gemm", _gemm_output, lib=LIBR
 LIBRARY.impl("nvfp4_quantize", _quantize_on_gpu, "CUDA")
 LIBRARY.impl("nvfp4_quantize", _quantize_on_cpu, "CPU")
 torch.library.register_fake("autotune_model::nvfp4_quantize", _quantize_outputs, lib=LIBRARY)
+LIBRARY.impl("nvfp4_quantize_dynamic", torch.library.fallthrough_kernel, "Autograd")
+LIBRARY.impl("nvfp4_quantize_dynamic", _quantize_dynamic_on_gpu, "CUDA")
+LIBRARY.impl("nvfp4_quantize_dynamic", _quantize_dynamic_on_cpu, "CPU")
+torch.library.register_fake(
+    "autotune_model::nvfp4_quantize_dynamic", _quantize_dynamic_outputs, lib=LIBRARY
+)
 
 nvfp4_gemm = torch.ops.autotune_model.nvfp4_gemm.default
 nvfp4_quantize = torch.ops.autotune_model.nvfp4_quantize.default
+nvfp4_quantize_dynamic = torch.ops.autotune_model.nvfp4_quantize_dynamic.default

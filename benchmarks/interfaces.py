@@ -25,7 +25,7 @@ from benchmarks.llama_tuning import empty_caches, seconds_for
 DENSE_N, DENSE_K = 5376, 4608
 EXPERTS, EXPERT_N, EXPERT_K = 16, 2560, 3072
 TOKENS = (6, 1500)
-CALLS, STEPS, ROUNDS = 8, 5, 5
+CALLS, STEPS, ROUNDS = 8, 5, 25
 DEVICE, DTYPE = "cuda", torch.bfloat16
 
 Call = Callable[[], object]
@@ -86,7 +86,9 @@ def _times_us(calls: Sequence[Call]) -> dict[str, float]:
     with torch.cuda.graph(graph):
         step()
     steps = {"eager": step, "compiled": torch.compile(step, fullgraph=True), "graph": graph.replay}
-    return {f"{name}_us": _call_us(each) for name, each in steps.items()}
+    # They take turns, so that a busy moment of the host spoils few rounds of each.
+    rounds = [{name: _call_us(each) for name, each in steps.items()} for _ in range(ROUNDS)]
+    return {f"{name}_us": statistics.median(each[name] for each in rounds) for name in steps}
 
 
 def _call_us(step: Call) -> float:
@@ -95,4 +97,4 @@ def _call_us(step: Call) -> float:
             step()
 
     step()
-    return 1e6 * statistics.median(seconds_for(steps) for _ in range(ROUNDS)) / (STEPS * CALLS)
+    return 1e6 * seconds_for(steps) / (STEPS * CALLS)

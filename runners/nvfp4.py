@@ -64,7 +64,6 @@ def global_scale_of(x: Tensor) -> Tensor:
     """The factor that maps the largest magnitude in ``x`` to the largest that NVFP4 holds."""
     if not x.numel():
         return x.new_ones(1, dtype=torch.float32)
-    # Three launches, since a layer with a dynamic scale makes them on every call.
     largest = vector_norm(x, torch.inf, dtype=torch.promote_types(x.dtype, torch.float32)).float()
     return torch.div(E2M1_MAX * E4M3_MAX, largest).nan_to_num(nan=1.0, posinf=1.0).reshape(1)
 
@@ -81,6 +80,13 @@ def quantize(x: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
     divisors = scales.float().unsqueeze(-1)
     codes = _round_to_e2m1(torch.where(divisors > 0, blocks * factor / divisors, 0.0)).flatten(-2)
     return codes[..., 0::2] | codes[..., 1::2] << 4, swizzle_scales(scales)
+
+
+@torch.no_grad()
+def quantize_dynamic(x: Tensor, weight_global_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """``quantize`` at the global scale of ``x`` itself, and the alpha that undoes both scales."""
+    global_scale = global_scale_of(x)
+    return *quantize(x, global_scale), weight_global_scale.reshape(1).reciprocal() / global_scale
 
 
 def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -11,6 +11,8 @@ from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import empty_strided, live_device, raw_stream
 from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, OUTPUT_DTYPES
 
+_SCAN_CTAS = 128  # At most. Each leaves one maximum, and about one for each SM is enough.
+
 
 def quantize_kernel(arch: str, dtype_name: str) -> KernelSpec:
     return KernelSpec("autotune_model.runners.kernels.quantize", arch, (dtype_name,))
@@ -18,10 +20,33 @@ def quantize_kernel(arch: str, dtype_name: str) -> KernelSpec:
 
 def quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     """``nvfp4.quantize`` for validated operands whose device is current."""
-    index = x.get_device()
-    kernel = _kernel(index, x.dtype)
+    kernel = _kernel(x.get_device(), x.dtype)
     if kernel is None or not x.numel():
         return nvfp4.quantize(x, global_scale)
+    return _launch(kernel, x, global_scale, 0, 0, 0)
+
+
+def quantize_dynamic_on_gpu(
+    x: Tensor, weight_global_scale: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for ``nvfp4.quantize_dynamic``."""
+    kernel = _kernel(x.get_device(), x.dtype)
+    if kernel is None or not x.numel():
+        return nvfp4.quantize_dynamic(x, weight_global_scale)
+    maxima = empty_strided((_SCAN_CTAS,), (1,), torch.float32)
+    alpha = empty_strided((1,), (1,), torch.float32)
+    addresses = maxima.data_ptr(), alpha.data_ptr()
+    return *_launch(kernel, x, weight_global_scale, *addresses, _SCAN_CTAS), alpha
+
+
+def ready_quantizer(index: int, dtype_name: str) -> None:
+    """Compile and load the kernel now. Raises TacticFailedError."""
+    _kernel(index, OUTPUT_DTYPES[dtype_name])
+
+
+def _launch(
+    kernel: Kernel, x: Tensor, global_scale: Tensor, maxima_at: int, alpha_at: int, parts: int
+) -> tuple[Tensor, Tensor]:
     if not x.is_contiguous() or x.data_ptr() % ALIGNMENT_BYTES:
         x = x.clone(memory_format=torch.contiguous_format)
     if x.dim() == 2:
@@ -32,13 +57,8 @@ def quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
         packed = x.new_empty((batch, rows, k // 2), dtype=torch.uint8)
     scales = empty_strided((batch * nvfp4.scale_bytes(rows, k),), (1,), torch.uint8)
     addresses = (x.data_ptr(), global_scale.data_ptr(), packed.data_ptr(), scales.data_ptr())
-    kernel(*addresses, raw_stream(index), batch, rows, k)
+    kernel(*addresses, maxima_at, alpha_at, raw_stream(x.get_device()), batch, rows, k, parts)
     return packed, scales
-
-
-def ready_quantizer(index: int, dtype_name: str) -> None:
-    """Compile and load the kernel now. Raises TacticFailedError."""
-    _kernel(index, OUTPUT_DTYPES[dtype_name])
 
 
 @cache

@@ -1,6 +1,11 @@
-"""Floats to NVFP4, with swizzled scales whose padding is zero."""
+"""Floats to NVFP4, with swizzled scales whose padding is zero.
 
-from typing import Any
+With a dynamic scale, a first kernel leaves each of its CTAs' largest magnitude, and every warp of
+the second takes the largest of those. So nothing is zeroed beforehand, and there are no atomics.
+"""
+
+import math
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -16,6 +21,15 @@ from autotune_model.runners.kernels.ptx import Value
 _WARPS = 4
 _ROWS_PER_THREAD = 4
 _CTAS_PER_BAND = 32 // _WARPS
+_SCAN_THREADS = 1024
+_MOST_PARTS = 128
+_LARGEST_NVFP4 = 6.0 * 448.0
+
+
+class _Dynamic(NamedTuple):
+    parts: Value  # Zero for a static scale.
+    maxima: Value
+    alpha: Value
 
 
 class QuantizeKernel:
@@ -29,13 +43,29 @@ class QuantizeKernel:
         global_scale: Int64,
         values: Int64,
         scales: Int64,
+        maxima: Int64,
+        alpha: Int64,
         stream: CUstream,
         batch: Int32,
         rows: Int32,
         k: Int32,
+        parts: Int32,
     ) -> None:
+        """With room for ``parts`` maxima, ``global_scale`` is the weight's and alpha is written."""
+        blocks = Int64(batch * rows) * (k >> 4)
+        needed = Int32(cutlass.min((blocks + _SCAN_THREADS - 1) // _SCAN_THREADS, _MOST_PARTS))
+        parts = cutlass.min(parts, needed)
+        if parts > 0:
+            self._scan(x, maxima, blocks).launch(
+                grid=(parts, 1, 1),
+                block=(_SCAN_THREADS, 1, 1),
+                smem=4 * _SCAN_THREADS // 32,
+                stream=stream,
+                use_pdl=True,
+            )
         ctas = batch * cute.ceil_div(rows, 128) * _CTAS_PER_BAND * cute.ceil_div(k >> 4, 32)
-        self._kernel(x, global_scale, values, scales, rows, k).launch(
+        dynamic = _Dynamic(parts, maxima, alpha)
+        self._kernel(x, global_scale, values, scales, rows, k, dynamic).launch(
             grid=(ctas, 1, 1), block=(32, _WARPS, 1), stream=stream, use_pdl=True
         )
 
@@ -45,15 +75,58 @@ class QuantizeKernel:
         offsets = range(0, size_bytes, 16)
         return [word for at in offsets for word in ptx.load("global", first + at, 16, when)]
 
+    def _elements(self, words: list[Value]) -> list[Value]:
+        return [element for word in words for element in floats.unpack(word, self.dtype)]
+
+    @cute.kernel
+    def _scan(self, x: Int64, maxima: Int64, blocks: Int64) -> None:
+        cute.arch.griddepcontrol_launch_dependents()
+        thread, part = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+        stride = cute.arch.grid_dim()[0] * _SCAN_THREADS
+        block, largest = Int64(part * _SCAN_THREADS + thread), Float32(0.0)
+        cute.arch.griddepcontrol_wait()
+        while block < blocks:
+            words = self._load_block(x, block, None)
+            words += self._load_block(x, block + stride, block + stride < blocks)
+            largest = nvfp4_bits.largest_magnitude([largest, *self._elements(words)])
+            block += 2 * stride
+        of_warps = Int32(cute.arch.get_dyn_smem(Float32).toint())
+        ptx.store("shared", of_warps + 4 * (thread >> 5), [_warp_max(largest)], thread & 31 == 0)
+        cute.arch.sync_threads()
+        of_cta = _warp_max(ptx.load("shared", of_warps + 4 * (thread & 31), 4)[0])
+        ptx.store("global", maxima + 4 * part, [of_cta], thread == 0)
+
+    def _dynamic_scale(self, dynamic: _Dynamic, weight_global_scale: Value) -> Value:
+        """As ``nvfp4.global_scale_of`` gives it. The grid's first warp also writes alpha."""
+        lane, warp, _ = cute.arch.thread_idx()
+        places = [lane + first for first in range(0, _MOST_PARTS, 32)]
+        maxima = [
+            ptx.load("global", dynamic.maxima + 4 * at, 4, at < dynamic.parts, Float32)[0]
+            for at in places
+        ]
+        largest = _warp_max(nvfp4_bits.largest_magnitude(maxima))
+        quotient = _LARGEST_NVFP4 / ptx.reinterpret(largest, Float32)
+        factor = cutlass.select_(quotient < math.inf, quotient, Float32(1.0))
+        is_first = (cute.arch.block_idx()[0] | warp | lane) == 0
+        ptx.store("global", dynamic.alpha, [1.0 / weight_global_scale / factor], is_first)
+        return Float32(factor)
+
     def _encode_block(self, words: list[Value], global_scale: Value) -> tuple[list[Value], Value]:
-        elements = [element for word in words for element in floats.unpack(word, self.dtype)]
+        elements = self._elements(words)
         scale = nvfp4_bits.encode_scale(nvfp4_bits.largest_magnitude(elements), global_scale)
         halves = (elements[:8], elements[8:])
         return [nvfp4_bits.encode_elements(half, global_scale, scale) for half in halves], scale
 
     @cute.kernel
     def _kernel(
-        self, x: Int64, global_scale: Int64, values: Int64, scales: Int64, rows: Int32, k: Int32
+        self,
+        x: Int64,
+        global_scale: Int64,
+        values: Int64,
+        scales: Int64,
+        rows: Int32,
+        k: Int32,
+        dynamic: _Dynamic,
     ) -> None:
         cute.arch.griddepcontrol_launch_dependents()
         lane, warp, _ = cute.arch.thread_idx()
@@ -74,6 +147,8 @@ class QuantizeKernel:
 
         factor = ptx.load("global", global_scale, 4, dtype=Float32)[0]
         loaded = [self._load_block(x, indices[step], inside[step]) for step in steps]
+        if dynamic.parts > 0:
+            factor = self._dynamic_scale(dynamic, factor)
         for step in cutlass.range_constexpr(_ROWS_PER_THREAD):
             scale = Int32(0)
             if inside[step]:
@@ -84,5 +159,12 @@ class QuantizeKernel:
             ptx.store("global", address, [scale], padded, word_bytes=1)
 
 
+def _warp_max(magnitude: Value) -> Value:
+    """Its bits. Those of magnitudes sort as integers, with NaN last."""
+    code = "redux.sync.max.u32 {$w0}, {$r0}, 0xffffffff;"
+    bits = ptx.reinterpret(magnitude, Int32)
+    return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[bits])
+
+
 def build(arch: str, dtype: str) -> Any:
-    return compile_entry(QuantizeKernel(dtype), arch, addresses=4, sizes=3)
+    return compile_entry(QuantizeKernel(dtype), arch, addresses=6, sizes=4)

@@ -66,6 +66,22 @@ def test_no_tokens_give_an_empty_output(device, k):
 def test_quantize_passes_opcheck_whatever_the_strides(device, shape):
     x = torch.randn(shape, device=device, dtype=torch.bfloat16).mT.contiguous().mT
     torch.library.opcheck(ops.nvfp4_quantize, (x, nvfp4.global_scale_of(x)))
+    torch.library.opcheck(ops.nvfp4_quantize_dynamic, (x, torch.ones((), device=device)))
+
+
+@pytest.mark.parametrize(
+    ("element", "global_scale"), [(-21.0, 128), (0.0, 1), (1e-38, 1), (torch.nan, 1)]
+)
+def test_a_dynamic_scale_is_undone_by_alpha_and_is_one_where_none_fits(
+    device, element, global_scale
+):
+    x = torch.zeros(3, 64, device=device)
+    x[1, 20] = element
+    weight_global_scale = torch.full((1,), 4.0, device=device)
+    *quantized, alpha = ops.nvfp4_quantize_dynamic(x.requires_grad_(), weight_global_scale)
+    assert (alpha.tolist(), alpha.requires_grad) == ([1 / (4 * global_scale)], False)
+    static = ops.nvfp4_quantize(x, x.new_full((1,), global_scale))
+    assert all(map(torch.equal, quantized, static))
 
 
 def test_one_compiled_graph_serves_every_m(device):

@@ -7,7 +7,7 @@ from autotune_model.runners import nvfp4
 from autotune_model.runners.decode import bind_decode
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import OUTPUT_DTYPES
-from autotune_model.runners.quantize import quantize_on_gpu
+from autotune_model.runners.quantize import quantize_dynamic_on_gpu, quantize_on_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +29,18 @@ def test_quantising_matches_from_zero_blocks_to_saturation(shape, dtype):
     sizes = 2.0 ** torch.randint(-20, 4, (*blocks, 1), generator=generator)
     x = (torch.randn(*blocks, 16, generator=generator) * sizes).flatten(-2).to(dtype)
     assert_quantises_as_torch_does(x, 4 * nvfp4.global_scale_of(x))
+
+
+@pytest.mark.parametrize("dtype", OUTPUT_DTYPES.values(), ids=str)
+@pytest.mark.parametrize("shape", [(1, 16), (3, 5, 464), (129, 3696), (1100, 4112)], ids=str)
+@pytest.mark.parametrize("place", [0, 0.6, 1])
+def test_a_dynamic_scale_finds_the_largest_element_wherever_it_is(shape, dtype, place):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    x.view(-1)[int(place * (x.numel() - 1))] = -37.5
+    weight_global_scale = torch.tensor([123.4])
+    got = quantize_dynamic_on_gpu(x.cuda(), weight_global_scale.cuda())
+    for each, expected in zip(got, nvfp4.quantize_dynamic(x, weight_global_scale), strict=True):
+        assert torch.equal(each.cpu(), expected)
 
 
 def test_ties_round_to_even_under_every_scale():

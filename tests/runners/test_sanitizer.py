@@ -13,7 +13,7 @@ from autotune_model.runners.decode import bind_decode
 from autotune_model.runners.grouped.operands import empty_outputs
 from autotune_model.runners.grouped.trial import random_grouped_operands
 from autotune_model.runners.live_device import live_device
-from autotune_model.runners.quantize import quantize_on_gpu
+from autotune_model.runners.quantize import quantize_dynamic_on_gpu, quantize_on_gpu
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics.problem import Problem
 
@@ -55,6 +55,7 @@ def launch_every_kernel():
         x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16, device="cuda")
         bind_decode(device, "bfloat16", problem.k)(operands[0], operands[2], 0, problem.m, x)
         quantize_on_gpu(x, operands[4])
+        quantize_dynamic_on_gpu(x, operands[4])
     for problem in GROUPED_PROBLEMS:
         launch_grouped_with_bad_offsets(runner, device, problem)
     torch.cuda.synchronize()
