@@ -28,6 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the same kernels on another GPU, to tune from --sweep's tables "
         "(default: the H200 sweep, if --sweep is left alone)",
     )
+    parser.add_argument(
+        "--tables",
+        type=Path,
+        help="a table of the same kernels, in place of --sweep's other shapes",
+    )
     parser.add_argument("--seed", type=int, default=0, help="deals the shapes into models")
 
 
@@ -36,21 +41,24 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     if other_path is None and args.sweep == DATA / "h100.parquet":
         other_path = DATA / "h200.parquet"
     others = families(read_table(other_path)) if other_path else {}
+    tables = families(read_table(args.tables or args.sweep))
     rows = [
         {"family": family, "case": case, **score(warm_ups)}
         for family, sweep in families(read_table(args.sweep)).items()
-        for case, warm_ups in _cases(sweep, others.get(family), args.seed)
+        for case, warm_ups in _cases(sweep, tables[family], others.get(family), args.seed)
     ]
     return rows, {f"{row['family']}: {row['case']}": one_line(row) for row in rows}
 
 
-def _cases(sweep: Table, other: Table | None, seed: int) -> Iterator[tuple[str, list[WarmUp]]]:
-    tabled, bare = list(models(sweep, sweep, seed)), list(models(sweep, None, seed))
+def _cases(
+    sweep: Table, table: Table, other: Table | None, seed: int
+) -> Iterator[tuple[str, list[WarmUp]]]:
+    tabled, bare = list(models(sweep, table, seed)), list(models(sweep, None, seed))
     yield "tables", [warm_up(each) for each in tabled]
     yield "tables, no timing", [warm_up(each, effort="predict") for each in tabled]
     yield "tables, thorough", [warm_up(each, effort="thorough") for each in tabled]
     if other:
-        yield "tables of another GPU", [warm_up(each) for each in models(other, sweep, seed)]
+        yield "tables of another GPU", [warm_up(each) for each in models(other, table, seed)]
     first = [warm_up(each) for each in bare]
     yield "no tables", first
     yield "no tables, thorough", [warm_up(each, effort="thorough") for each in bare]

@@ -127,7 +127,8 @@ class TableModel:
             return Regression(own, left, noise[rows], KERNEL_SD, KERNEL_ANCHORS)
 
         with ThreadPoolExecutor(FIT_THREADS) as pool:  # numpy releases the GIL.
-            fits = pool.map(fit, _slices(accumulate(map(len, samples))))
+            map_fits = pool.map if len(kernels) > FIT_THREADS else map  # A few repay no thread.
+            fits = map_fits(fit, _slices(accumulate(map(len, samples))))
             self._kernel_fits.update(zip(kernels, fits, strict=True))
 
     def _key(self, candidate: Candidate) -> Hashable:

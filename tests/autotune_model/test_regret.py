@@ -17,15 +17,14 @@ def warm_ups(family, gpu="h100", tables="h100", effort="default"):
     return [warm_up(model, effort=effort) for model in models(family, gpu, tables)]
 
 
-# Timings, mean and 95th percentile are held to the targets in docs/model.md. The worst shape, and
-# the compiles with tables, miss theirs on some families, so they are held to what is reached.
+# The limits are the targets in docs/model.md.
 @pytest.mark.parametrize("family", [BF16, TRITON, OURS])
 @pytest.mark.parametrize(
     ("case", "limits"),
     [
-        ({}, (3, 0.4, 3, 15, 25)),
-        ({"effort": "predict"}, (0, 2.0, 10, 40, 25)),
-        ({"tables": None}, (8, 0.75, 4, 20, 40)),
+        ({}, (3, 0.4, 3, 10, 24)),
+        ({"effort": "predict"}, (0, 2.0, 10, 25, 24)),
+        ({"tables": None}, (8, 0.75, 4, 15, 40)),
     ],
     ids=["tables", "no timing", "no tables"],
 )

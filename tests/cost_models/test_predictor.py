@@ -1,12 +1,15 @@
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune_model.cost_models.predictor import Predictor
-from autotune_model.cost_models.tables import shipped_tables, table_of
+from autotune_model.cost_models.table_model import TableModel
+from autotune_model.cost_models.table_sources import TableSources
+from autotune_model.cost_models.tables import read_table, shipped_tables, table_of
 from autotune_model.evaluation import prediction_quality
 from autotune_model.replay import Recording
 from autotune_model.tactics.candidate import Candidate
@@ -42,6 +45,33 @@ def test_large_clusters_cannot_use_every_sm():
     assert clustered.latency_us > 1.3 * loose.latency_us
 
 
+def test_a_swizzle_pads_its_last_group_into_another_wave():
+    problem = Problem(128, 256 * 130, 8192)
+    plain, swizzled = (predict(problem, tiled(128, 256, swizzle=width)) for width in (1, 8))
+    assert swizzled.latency_us > 1.7 * plain.latency_us
+
+
+def test_ctas_that_share_an_sm_hide_each_others_latency():
+    problem = Problem(1, 16 * 132 * 4, 1024)
+    alone, shared = (predict(problem, tiled(8, 16, resident_ctas=count)) for count in (1, 4))
+    assert alone.latency_us > 1.5 * shared.latency_us
+
+
+@pytest.mark.parametrize("resident_ctas", [3, 4])
+def test_a_table_shows_how_many_ctas_fit_on_an_sm(resident_ctas):
+    unstated = tiled(16, 128, stages=3, warps=4)
+    truth = replace(unstated, geometry=replace(unstated.geometry, resident_ctas=resident_ctas))
+    problems = [Problem(8, 128 * 33 * i, k) for i in range(1, 40) for k in (1024, 4096)]
+    table = table_of(
+        [
+            Measurement(H100.name, each, unstated, predict(each, truth).latency_us)
+            for each in problems
+        ]
+    )
+    rows = TableSources([table], H100, "graph_cold", problems[0]).searched(unstated)
+    assert TableModel(rows).geometry_of(unstated) == truth.geometry
+
+
 def test_fp4_tensor_cores_count_unless_the_operands_are_predecoded():
     native = predict(LARGE, tiled(128, 256), B200)
     decoded = predict(LARGE, tiled(128, 256, predecode_act=True, predecode_weight=True), B200)
@@ -68,6 +98,8 @@ geometries = st.builds(
         ("tile_m", "tile_n", "tile_k", "cluster_m", "split_k", "stages", "list_position"),
         st.none() | st.integers(0, 4096),
     ),
+    swizzle=st.none() | st.integers(0, 64),
+    resident_ctas=st.none() | st.integers(0, 64),
     tensor_cores=st.none() | st.booleans(),
 )
 problems = st.builds(
@@ -152,3 +184,16 @@ def test_about_nine_in_ten_timings_fall_in_the_interval(tables):
     quality = prediction_quality([row for is_contender, row in made if is_contender])
     assert 80 < quality["inside_90_percent_interval"] < 97
     assert quality["median_error_percent"] < (4 if tables else 10)
+
+
+def test_a_table_of_the_first_release_opens_whole_and_speaks_for_todays_tactics():
+    table = read_table(Path(__file__).parent / "data" / "written-by-0.1.0.parquet")
+    assert len(table) == 313
+    assert {each.geometry.resident_ctas for each in table.candidates} == {None}
+    best = min((row for row in table if row.problem.m == 64), key=lambda row: row.latency_us)
+    shipped = (each for table in shipped_tables("h100") for each in table.candidates)
+    today = next(each for each in shipped if each.tactic == best.candidate.tactic)
+    assert today.geometry.resident_ctas
+    (prediction,) = Predictor(H100, [table]).predict(best.problem, [today])
+    assert prediction.provenance == "table"
+    assert prediction.latency_us == pytest.approx(best.latency_us, rel=0.15)

@@ -14,3 +14,5 @@ def test_shipped_tables_are_of_the_kernels_that_ship(path):
     runner = UnifiedRunner(allowed_backends="cutedsl,cuda_core,cutlass")
     listed = runner.candidates(row.problem, known_device(row.device_name))
     assert {(each.family, each.version) for each in listed} <= timed
+    # And the predictor must read the rows with the geometry that it is asked about.
+    assert set(listed) <= set(table.candidates)
