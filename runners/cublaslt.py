@@ -15,8 +15,8 @@ from nvmath.bindings import cublasLt as lt
 
 from autotune_model.runners.base import Launch, Runner, UnsupportedError
 from autotune_model.runners.cublaslt_matmul import Algorithm, Matmul
+from autotune_model.runners.decode import VERSION as DECODE_VERSION
 from autotune_model.runners.decode import decode_kernel
-from autotune_model.runners.kernel_file import source_hash
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.pieces import Piece, Plan, along_tokens, bind_pieces, plan_pieces
 from autotune_model.tactics.candidate import Candidate, SubTactic
@@ -65,7 +65,7 @@ def _current_gpu() -> int:
 
 @cache
 def _version() -> str:
-    return f"{lt.get_version()}-{source_hash(decode_kernel('', '').module)[:4]}"
+    return f"{lt.get_version()}-{DECODE_VERSION}"
 
 
 def _decoded_dtype(output_dtype: str) -> str:

@@ -10,9 +10,9 @@ from itertools import product
 from typing import Any
 
 from autotune_model.runners.base import Launch, Runner, UnsupportedError
+from autotune_model.runners.decode import VERSION as DECODE_VERSION
 from autotune_model.runners.decode import decode_kernel
 from autotune_model.runners.kernel_cache import kernel_cache
-from autotune_model.runners.kernel_file import source_hash
 from autotune_model.runners.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import max_active_clusters
 from autotune_model.runners.operands import OUTPUT_DTYPES
@@ -28,6 +28,9 @@ from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
+
+# Change one with any change to its kernels' speed: stored timings and winners then lose their say.
+HOPPER_VERSION, BLOCKSCALED_VERSION = "75458f16b9ae", "391ea9907afc"
 
 _HOPPER = "sm_90a"
 _KERNELS = {
@@ -107,8 +110,7 @@ def _spec(arch: str, written_dtype: str, sub_tactic: Any) -> KernelSpec:
 
 
 def _version(arch: str) -> str:
-    decoder = source_hash(decode_kernel(arch, _DECODED_DTYPE).module) if arch == _HOPPER else ""
-    return source_hash(_KERNELS[arch]) + decoder[:4]
+    return HOPPER_VERSION + DECODE_VERSION if arch == _HOPPER else BLOCKSCALED_VERSION
 
 
 @cache

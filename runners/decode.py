@@ -13,6 +13,9 @@ from autotune_model.tactics.device import Device
 # decode(packed, scales, first_row, rows, out): ``first_row`` is a multiple of 128.
 Decode = Callable[[Tensor, Tensor, int, int, Tensor], None]
 
+# Change it with any change to the kernel's speed. It ends the versions of the backends that decode.
+VERSION = "d76d"
+
 
 def decode_kernel(arch: str, dtype_name: str) -> KernelSpec:
     return KernelSpec("autotune_model.runners.kernels.decode", arch, (dtype_name,))
