@@ -34,7 +34,8 @@ def fit_resident_ctas(
     rows_of = {kernel: kernels == kernel for kernel in np.flatnonzero(in_doubt).tolist()}
     counts = np.maximum(np.round(np.outer(_SHARES_OF_GUESS, guess)), 1)
     errors = []
-    for g.resident_ctas in counts:
+    for count in counts:
+        g.resident_ctas = count
         costs_us = roofline.costs_us(device, sizes, g, roofline.Schedule(device, sizes, g))
         expected, shares = roofline.log_latency(costs_us, log_factors)
         error = log_latency - expected

@@ -147,9 +147,8 @@ class TableModel:
 
     def _columns(self, sample: Ints) -> tuple[Floats, Floats]:
         rows = self._rows
-        return rows.size_rows[rows.problem_of_row[sample]], self._geometry[
-            rows.candidate_of_row[sample]
-        ]
+        sizes = rows.size_rows[rows.problem_of_row[sample]]
+        return sizes, self._geometry[rows.candidate_of_row[sample]]
 
     def _points(self, sample: Ints) -> Points:
         return points_of(self._rows.device, *self._columns(sample))
