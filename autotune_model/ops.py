@@ -1,7 +1,8 @@
 """Importing this registers ``torch.ops.autotune_model.*``."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from math import gcd
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from autotune_model.runners.quantize import quantize_dynamic_on_gpu, quantize_on
 from autotune_model.runners.unified import parse_backends
 from autotune_model.tactics.errors import InputError
 
+_Quantizer = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+
 # torch.library.custom_op would add 11 us to every call.
 LIBRARY = torch.library.Library("autotune_model", "FRAGMENT")
 LIBRARY.define(
@@ -31,14 +34,6 @@ LIBRARY.define(
     "ScalarType output_dtype, str? allowed_backends=None, Tensor? bias=None, "
     "bool column_major=False) -> Tensor",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
-LIBRARY.define(
-    "nvfp4_quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-LIBRARY.define(
-    "nvfp4_quantize_dynamic(Tensor x, Tensor weight_global_scale) -> (Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
 )
 
 
@@ -128,7 +123,7 @@ def _gemm_on_cpu(
     return out.copy_(nvfp4.reference_gemm(*operands, output_dtype, bias))
 
 
-def _check_quantize(x: Tensor, global_scale: Tensor, scale_name: str = "global_scale") -> None:
+def _check_quantize(x: Tensor, global_scale: Tensor, scale_name: str) -> None:
     if x.dtype not in DTYPE_NAMES:
         raise InputError(f"x must be {' or '.join(map(str, DTYPE_NAMES))}, not {x.dtype}")
     if x.dim() not in (2, 3) or x.shape[-1] == 0 or x.shape[-1] % nvfp4.BLOCK:
@@ -139,42 +134,45 @@ def _check_quantize(x: Tensor, global_scale: Tensor, scale_name: str = "global_s
     check_scalar(scale_name, global_scale, x.device)
 
 
-def _quantize_on_gpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    _check_quantize(x, global_scale)
-    if x.get_device() == current_gpu():
-        return quantize_on_gpu(x, global_scale)
-    with torch.cuda.device_of(x):
-        return quantize_on_gpu(x, global_scale)
-
-
-def _quantize_on_cpu(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    _check_quantize(x, global_scale)
-    return nvfp4.quantize(x.contiguous(), global_scale)
-
-
 def _quantize_outputs(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    _check_quantize(x, global_scale)
     *batch, rows, k = x.shape
     packed = x.new_empty((*batch, rows, k // 2), dtype=torch.uint8)
     return packed, packed.new_empty((batch[0] if batch else 1) * nvfp4.scale_bytes(rows, k))
 
 
-def _quantize_dynamic_on_gpu(x: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    _check_quantize(x, weight_scale, "weight_global_scale")
-    if x.get_device() == current_gpu():
-        return quantize_dynamic_on_gpu(x, weight_scale)
-    with torch.cuda.device_of(x):
-        return quantize_dynamic_on_gpu(x, weight_scale)
+def _quantize_dynamic_outputs(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return *_quantize_outputs(x, global_scale), global_scale.new_empty(1)
 
 
-def _quantize_dynamic_on_cpu(x: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    _check_quantize(x, weight_scale, "weight_global_scale")
-    return nvfp4.quantize_dynamic(x.contiguous(), weight_scale)
+def _define_quantizer(
+    name: str,
+    scale_name: str,
+    results: str,
+    on_gpu: _Quantizer,
+    on_cpu: _Quantizer,
+    outputs: _Quantizer,
+) -> Any:
+    def checked_on_gpu(x: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+        _check_quantize(x, scale, scale_name)
+        if x.get_device() == current_gpu():
+            return on_gpu(x, scale)
+        with torch.cuda.device_of(x):
+            return on_gpu(x, scale)
 
+    def checked_on_cpu(x: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+        _check_quantize(x, scale, scale_name)
+        return on_cpu(x.contiguous(), scale)
 
-def _quantize_dynamic_outputs(x: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    _check_quantize(x, weight_scale, "weight_global_scale")
-    return *_quantize_outputs(x, weight_scale), weight_scale.new_empty(1)
+    def checked_outputs(x: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+        _check_quantize(x, scale, scale_name)
+        return outputs(x, scale)
+
+    schema = f"{name}(Tensor x, Tensor {scale_name}) -> {results}"
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, checked_on_gpu, "CUDA")
+    LIBRARY.impl(name, checked_on_cpu, "CPU")
+    torch.library.register_fake(f"autotune_model::{name}", checked_outputs, lib=LIBRARY)
+    return getattr(torch.ops.autotune_model, name).default
 
 
 # There is no backward pass, and autograd's fallback would add 0.3 us to say so.
@@ -182,16 +180,23 @@ LIBRARY.impl("nvfp4_gemm", torch.library.fallthrough_kernel, "Autograd")
 LIBRARY.impl("nvfp4_gemm", _gemm_on_gpu, "CUDA")
 LIBRARY.impl("nvfp4_gemm", _gemm_on_cpu, "CPU")
 torch.library.register_fake("autotune_model::nvfp4_gemm", _gemm_output, lib=LIBRARY)
-LIBRARY.impl("nvfp4_quantize", _quantize_on_gpu, "CUDA")
-LIBRARY.impl("nvfp4_quantize", _quantize_on_cpu, "CPU")
-torch.library.register_fake("autotune_model::nvfp4_quantize", _quantize_outputs, lib=LIBRARY)
-LIBRARY.impl("nvfp4_quantize_dynamic", torch.library.fallthrough_kernel, "Autograd")
-LIBRARY.impl("nvfp4_quantize_dynamic", _quantize_dynamic_on_gpu, "CUDA")
-LIBRARY.impl("nvfp4_quantize_dynamic", _quantize_dynamic_on_cpu, "CPU")
-torch.library.register_fake(
-    "autotune_model::nvfp4_quantize_dynamic", _quantize_dynamic_outputs, lib=LIBRARY
-)
-
 nvfp4_gemm = torch.ops.autotune_model.nvfp4_gemm.default
-nvfp4_quantize = torch.ops.autotune_model.nvfp4_quantize.default
-nvfp4_quantize_dynamic = torch.ops.autotune_model.nvfp4_quantize_dynamic.default
+
+nvfp4_quantize = _define_quantizer(
+    "nvfp4_quantize",
+    "global_scale",
+    "(Tensor, Tensor)",
+    quantize_on_gpu,
+    nvfp4.quantize,
+    _quantize_outputs,
+)
+nvfp4_quantize_dynamic = _define_quantizer(
+    "nvfp4_quantize_dynamic",
+    "weight_global_scale",
+    "(Tensor, Tensor, Tensor)",
+    quantize_dynamic_on_gpu,
+    nvfp4.quantize_dynamic,
+    _quantize_dynamic_outputs,
+)
+# Or alpha would ask for a gradient.
+LIBRARY.impl("nvfp4_quantize_dynamic", torch.library.fallthrough_kernel, "Autograd")
