@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from autotune_model.cost_models.arrays import Floats, numbered
+from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.belief import Belief
 from autotune_model.cost_models.calibration import Calibration
 from autotune_model.cost_models.prior import DOUBT
@@ -74,9 +74,8 @@ class Prices:
         price = self._allowance.compile_price + SCARCE_COMPILE_PRICE * used**4
         return min(price, MAX_COMPILE_PRICE / self._generosity)
 
-    def of_compiles(self, keys: Sequence[str | None]) -> Floats:
-        """For the tactics of one problem. A compile that serves several is worth more."""
-        distinct, number = numbered(keys)
+    def of_compiles(self, distinct: Sequence[str | None], number: Ints) -> Floats:
+        """Of each tactic, given its key's number. A compile that serves several is worth more."""
         price = self.of_compile / np.sqrt(np.bincount(number))
         forgone = np.array([self._forgone.get(key, 0.0) for key in distinct])
         prices: Floats = np.maximum(price - forgone, LEAST_COMPILE_SHARE * price)[number]

@@ -61,9 +61,8 @@ class Trial:
         self.needs_compile = ~np.array([bench.is_compiled(each) for each in candidates])
         self.latency_us = np.full(len(candidates), math.inf)  # Finite once timed.
         self._bench = bench
-        keys = [each.compile_key for each in candidates]
-        self.compile_price = prices.of_compiles(keys)
-        _, self._compile_key = numbered(keys)
+        keys, self._compile_key = numbered([each.compile_key for each in candidates])
+        self.compile_price = prices.of_compiles(keys, self._compile_key)
         self._hinted: set[int] = set()
 
     @property
