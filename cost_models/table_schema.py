@@ -26,6 +26,7 @@ FORMAT_KEY = b"autotune_model.perf_table"
 FORMAT_VERSION = b"1"
 MAX_DIMENSION = 2**31 - 1
 
+PROBLEM_COLUMNS = ("m", "n", "k", "dtype", "output_dtype", "op", "groups")  # In Problem's order.
 GEOMETRY_COLUMNS = tuple(field.name for field in fields(Geometry))
 FLAG_COLUMNS = frozenset(f.name for f in fields(Geometry) if bool in get_args(f.type))
 REQUIRED_COLUMNS = ("device", "dtype", "m", "n", "k", "backend", "sub_tactic", "latency_us")
@@ -108,12 +109,11 @@ def _typed(rows: Sequence[Mapping[str, object]]) -> pa.Table:
 
 
 def _contest_values(device_name: str, mode: TimingMode, problem: Problem) -> dict[str, object]:
-    copied = ("op", "dtype", "output_dtype", "groups", "m", "n", "k")
     return {
         "device": device_name,
         "timing_mode": mode,
         "form": ",".join(problem.form),
-        **{name: getattr(problem, name) for name in copied},
+        **{name: getattr(problem, name) for name in PROBLEM_COLUMNS},
     }
 
 

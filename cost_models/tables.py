@@ -26,8 +26,7 @@ MAX_FILE_BYTES = 2**30
 MAX_ROWS = 10_000_000
 SHIPPED_FOLDER = Path(__file__).parent / "data"
 
-_PROBLEM_COLUMNS = ("m", "n", "k", "dtype", "output_dtype", "op", "groups")
-_CONTEST_COLUMNS = ("device", "timing_mode", "form", *_PROBLEM_COLUMNS)
+_CONTEST_COLUMNS = ("device", "timing_mode", "form", *schema.PROBLEM_COLUMNS)
 _CANDIDATE_COLUMNS = ("backend", "sub_tactic", "family", "version", "compile_key")
 
 _Columns = dict[str, list[Any]]
@@ -199,7 +198,7 @@ def _numbered(column: pa.Array) -> tuple[Ints, int]:
 
 def _contests(columns: _Columns) -> list[Contest]:
     forms = [tuple(sorted(filter(None, text.split(",")))) for text in columns["form"]]
-    problems = map(Problem, *(columns[name] for name in _PROBLEM_COLUMNS), forms)
+    problems = map(Problem, *(columns[name] for name in schema.PROBLEM_COLUMNS), forms)
     return list(map(Contest, columns["device"], columns["timing_mode"], problems))
 
 

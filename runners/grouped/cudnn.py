@@ -27,8 +27,8 @@ from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, scale_bytes
 from autotune_model.runners.operands import ALIGNMENT_BYTES, OUTPUT_DTYPES
 from autotune_model.runners.quantize import quantize_on_gpu
 from autotune_model.tactics.candidate import Candidate, SubTactic
+from autotune_model.tactics.decoders import blackwell
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm, form_of
 from autotune_model.tactics.problem import Problem
 
@@ -89,18 +89,7 @@ def _require_support(problem: Problem, device: Device) -> None:
 
 
 def _candidate(tile: tuple[int, int], cluster: tuple[int, int], form: tuple[str, ...]) -> Candidate:
-    geometry = Geometry(
-        tile_m=128,
-        tile_n=tile[1],
-        tile_k=256,
-        cluster_m=cluster[0],
-        cluster_n=cluster[1],
-        split_k=1,
-        swap_ab=False,
-        two_cta=tile[0] == 256,
-        persistent=True,
-        tensor_cores=True,
-    )
+    geometry = blackwell.cutedsl(tile, cluster)
     key = str(("cudnn", tile, cluster, form))
     return Candidate("cudnn", (tile, cluster), geometry, "cudnn-frontend", _version(), key)
 
