@@ -41,10 +41,11 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     if other_path is None and args.sweep == DATA / "h100.parquet":
         other_path = DATA / "h200.parquet"
     others = families(read_table(other_path)) if other_path else {}
-    tables = families(read_table(args.tables or args.sweep))
+    sweeps = families(read_table(args.sweep))
+    tables = families(read_table(args.tables)) if args.tables else sweeps
     rows = [
         {"family": family, "case": case, **score(warm_ups)}
-        for family, sweep in families(read_table(args.sweep)).items()
+        for family, sweep in sweeps.items()
         for case, warm_ups in _cases(sweep, tables[family], others.get(family), args.seed)
     ]
     return rows, {f"{row['family']}: {row['case']}": one_line(row) for row in rows}

@@ -18,7 +18,7 @@ from autotune_model.commands.demo import LLAMA_8B
 from autotune_model.plans import PLANS
 from autotune_model.runners import nvfp4
 from autotune_model.tactics.problem import Problem
-from benchmarks.live_hosts import LiveHost, live_flashinfer
+from benchmarks.live_hosts import LiveHost, live_flashinfer, retimed_us
 from benchmarks.llama_tuning import empty_caches, first_tokens, inputs_for
 
 # torch.mm's host time depends on the shape: for some, cuBLAS launches two kernels.
@@ -62,12 +62,9 @@ def _row(problem: Problem, host: LiveHost | None) -> dict[str, Any]:
         calls["FlashInfer's lookup"] = partial(
             host.tuner.choose_one, host.op, [host.runner], host.config, inputs
         )
-    rounds = [{name: _call_us(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    times_us = retimed_us(lambda name: _call_us(calls[name]), calls, ROUNDS)
     tactic, _ = runtime.dispatcher_for(inputs[0].device, None).choose(problem)
-    return {
-        **{"m": problem.m, "n": problem.n, "k": problem.k, "tactic": repr(tactic)},
-        **{name: statistics.median(each[name] for each in rounds) for name in calls},
-    }
+    return {"m": problem.m, "n": problem.n, "k": problem.k, "tactic": repr(tactic), **times_us}
 
 
 def _our_calls(inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:

@@ -4,7 +4,6 @@ A step is eight calls, each on its own weights. The time is the wall clock's, so
 or the GPU's, whichever is slower.
 """
 
-import statistics
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,6 +18,7 @@ from autotune_model.runners import nvfp4
 from autotune_model.runners.grouped.trial import random_grouped_operands
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
+from benchmarks.live_hosts import retimed_us
 from benchmarks.llama_tuning import empty_caches, seconds_for
 
 # No table holds these shapes.
@@ -86,9 +86,8 @@ def _times_us(calls: Sequence[Call]) -> dict[str, float]:
     with torch.cuda.graph(graph):
         step()
     steps = {"eager": step, "compiled": torch.compile(step, fullgraph=True), "graph": graph.replay}
-    # They take turns, so that a busy moment of the host spoils few rounds of each.
-    rounds = [{name: _call_us(each) for name, each in steps.items()} for _ in range(ROUNDS)]
-    return {f"{name}_us": statistics.median(each[name] for each in rounds) for name in steps}
+    times_us = retimed_us(lambda name: _call_us(steps[name]), steps, ROUNDS)
+    return {f"{name}_us": us for name, us in times_us.items()}
 
 
 def _call_us(step: Call) -> float:
