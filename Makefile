@@ -9,8 +9,9 @@ demo: .venv/kernels-installed
 test: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p autotune_model
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 .venv/kernels-installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from autotune_model.hosts.plugin import install, uninstall
-    from autotune_model.runtime import autotune, load_winners, misses
+    from autotune_model.ops.runtime import autotune, load_winners, misses
 
 __all__ = ["autotune", "install", "load_winners", "misses", "uninstall"]
 __version__ = "0.1.0"
@@ -15,5 +15,5 @@ def __getattr__(name: str) -> object:
     """Importing the package imports neither torch nor numpy."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "hosts.plugin" if name in ("install", "uninstall") else "runtime"
+    module = "hosts.plugin" if name in ("install", "uninstall") else "ops.runtime"
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)

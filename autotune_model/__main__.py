@@ -2,7 +2,7 @@
 
 import sys
 
-from autotune_model.cli import main
+from autotune_model.cli.main import main
 
 # Spawned workers import this module under another name, and must not run the command again.
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Runs one suite, prints its summary, and saves its rows beside the hardware and versions.
 
-A suite is a module of this package with ``add_arguments(parser)`` and
+A suite is a module of ``suites`` with ``add_arguments(parser)`` and
 ``run(args) -> (rows, summary)``.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.environment import describe_environment
+from benchmarks.harness.environment import describe_environment
 
 FOLDER = Path(__file__).parent
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ def main() -> None:
 def _suites() -> dict[str, str]:
     """Each suite's summary line. They are parsed, not imported, since some need a GPU."""
     suites = {}
-    for path in sorted(FOLDER.glob("*.py")):
+    for path in sorted(FOLDER.glob("suites/*.py")):
         module = ast.parse(path.read_bytes())
         functions = {node.name for node in module.body if isinstance(node, ast.FunctionDef)}
         if {"add_arguments", "run"} <= functions:
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in _suites().items():
         subparser = subparsers.add_parser(name, help=summary.replace("%", "%%"))
         if sys.argv[1:2] == [name]:
-            suite = importlib.import_module(f"benchmarks.{name}")
+            suite = importlib.import_module(f"benchmarks.suites.{name}")
             subparser.add_argument(
                 "--output",
                 type=Path,

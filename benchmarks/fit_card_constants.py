@@ -8,16 +8,16 @@ from unittest.mock import patch
 
 import numpy as np
 
-from autotune_model.cost_models import roofline
 from autotune_model.cost_models.arrays import Floats
-from autotune_model.cost_models.card_constants import CONSTANTS_FILE, CardConstants
 from autotune_model.cost_models.database.operators import PROFILES
+from autotune_model.cost_models.gemm import roofline
+from autotune_model.cost_models.gemm.card_constants import CONSTANTS_FILE, CardConstants
 from autotune_model.tactics.decoders import blackwell
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry, swapped
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.problem import Problem
-from benchmarks.published_tables import BLACKWELL, VERSIONS, measured
+from benchmarks.harness.published_tables import BLACKWELL, VERSIONS, measured
 
 FORMAT_VERSION = 1
 NVFP4_BYTES = PROFILES["nvfp4"].element_bytes

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from autotune_model.cost_models import roofline
 from autotune_model.cost_models.arrays import Bools, Floats
-from autotune_model.cost_models.belief import T_90_PERCENT, Belief
-from autotune_model.cost_models.posterior import Posterior
-from autotune_model.cost_models.table_sources import Source, TableSources
+from autotune_model.cost_models.gemm import roofline
+from autotune_model.cost_models.learning.belief import T_90_PERCENT, Belief
+from autotune_model.cost_models.learning.posterior import Posterior
+from autotune_model.cost_models.learning.table_sources import Source, TableSources
 from autotune_model.cost_models.tables import Table
 from autotune_model.tactics.candidate import Candidate, TimingMode
 from autotune_model.tactics.device import Device

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune_model.runners.kernel_spec import KernelSpec
+from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import empty_output, problem_of
 from autotune_model.tactics.candidate import Candidate, SubTactic

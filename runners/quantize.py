@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from autotune_model.runners import nvfp4
-from autotune_model.runners.kernel_cache import Kernel, kernel_cache
-from autotune_model.runners.kernel_spec import KernelSpec
+from autotune_model.runners.compile.kernel_cache import Kernel, kernel_cache
+from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import empty_strided, live_device, raw_stream
 from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, OUTPUT_DTYPES
 

@@ -11,8 +11,8 @@ import torch
 
 from autotune_model.runners import first_use
 from autotune_model.runners.base import DEFAULT_TACTIC, Launch, Runner, UnsupportedError
-from autotune_model.runners.kernel_cache import KernelCache, kernel_cache
-from autotune_model.runners.kernel_spec import KernelSpec
+from autotune_model.runners.compile.kernel_cache import KernelCache, kernel_cache
+from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.tactics.candidate import Candidate, SubTactic, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError
@@ -23,11 +23,11 @@ logger = logging.getLogger(__name__)
 
 # In order of preference for tactic -1. Each is imported when first needed.
 _BUILT_IN = {
-    "cutedsl": "autotune_model.runners.cutedsl:CuteDslRunner",
-    "cutlass": "autotune_model.runners.cutlass:CutlassRunner",
-    "cublaslt": "autotune_model.runners.cublaslt:CublasLtRunner",
-    "cuda_core": "autotune_model.runners.cuda_core:CudaCoreRunner",
-    "cudnn": "autotune_model.runners.grouped.cudnn:CudnnRunner",
+    "cutedsl": "autotune_model.runners.backends.cutedsl:CuteDslRunner",
+    "cutlass": "autotune_model.runners.backends.cutlass:CutlassRunner",
+    "cublaslt": "autotune_model.runners.backends.cublaslt:CublasLtRunner",
+    "cuda_core": "autotune_model.runners.backends.cuda_core:CudaCoreRunner",
+    "cudnn": "autotune_model.runners.backends.cudnn:CudnnRunner",
 }
 _runners: dict[str, Runner] = {}
 

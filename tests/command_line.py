@@ -4,7 +4,7 @@ import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
 
-from autotune_model.cli import main
+from autotune_model.cli.main import main
 
 
 def run(*words):

@@ -11,3 +11,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_MODEL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

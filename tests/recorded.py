@@ -7,7 +7,7 @@ from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.known_devices import known_device
-from benchmarks import held_out
+from benchmarks.harness import held_out
 
 H100 = known_device("h100")
 BF16, TRITON, OURS = "bfloat16 gemm", "w4a16_nvfp4 gemm", "nvfp4 gemm"

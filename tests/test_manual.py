@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune_model.cli import parse_arguments
+from autotune_model.cli.main import parse_arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -50,7 +50,7 @@ def attach(module: ModuleType) -> None:
 
 
 def adapter_for(module_name: str) -> ModuleType:
-    return importlib.import_module(f"autotune_model.hosts.{ADAPTERS[module_name]}")
+    return importlib.import_module(f"autotune_model.hosts.{ADAPTERS[module_name]}.adapter")
 
 
 def _imported_hosts() -> list[ModuleType]:

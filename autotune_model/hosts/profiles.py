@@ -108,7 +108,7 @@ def _own_profile(
     entries: Sequence[tuple[Runner, Any]], problem: Problem, device: Device, config: Any
 ) -> Profile:
     """Our runners, and those that users add, describe their own tactics."""
-    from autotune_model.runners.kernel_cache import kernel_cache
+    from autotune_model.runners.compile.kernel_cache import kernel_cache
 
     described: dict[tuple[int, Hashable], Candidate] = {}
     for runner in {id(runner): runner for runner, _ in entries}.values():

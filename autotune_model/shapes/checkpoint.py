@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune_model.files.text import read_json
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.settings import expand_home
-from autotune_model.text_files import read_json
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune_model.csv_rows import Row, read_rows
+from autotune_model.files.csv_rows import Row, read_rows
 from autotune_model.tactics.errors import InputError
 
 SCALE_BLOCK = 16  # Elements along K that share one NVFP4 scale.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
+from autotune_model.measure.rig import Rig, RigBench, Stopwatch
+from autotune_model.store.gpu_store import Store
+from autotune_model.store.quarantine import Quarantine
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.problem import Problem, layer_of, sizes_of
-from autotune_model.tuning.quarantine import Quarantine
-from autotune_model.tuning.rig import Rig, RigBench, Stopwatch
-from autotune_model.tuning.store import Store
 from autotune_model.tuning.sweep import fastest, sweep
 from autotune_model.tuning.tuner import Options, Tuner
 

@@ -14,13 +14,13 @@ from uuid import uuid4
 from tqdm import tqdm
 
 from autotune_model.cost_models.tables import read_table, write_table
+from autotune_model.measure.rig import NoRoomError, Rig, RigBench, Stopwatch
+from autotune_model.store.quarantine import Quarantine
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem, layer_of
-from autotune_model.tuning.quarantine import Quarantine
 from autotune_model.tuning.ranks import Ranks
-from autotune_model.tuning.rig import NoRoomError, Rig, RigBench, Stopwatch
 from autotune_model.tuning.sweep import fastest, sweep
 
 logger = logging.getLogger(__name__)

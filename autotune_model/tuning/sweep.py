@@ -4,10 +4,10 @@ import logging
 import statistics
 from collections.abc import Sequence
 
+from autotune_model.measure.rig import RigBench
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.problem import sizes_of
-from autotune_model.tuning.rig import RigBench
 
 logger = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from functools import cached_property
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import Table, shipped_tables
 from autotune_model.cost_models.timing_store import TimingStore
+from autotune_model.measure.rig import NoRoomError, Rig, RigBench, Stopwatch
 from autotune_model.search import Effort, Outcome, Search
+from autotune_model.store.gpu_store import Store
+from autotune_model.store.winners import Winner
 from autotune_model.tactics import settings
 from autotune_model.tactics.buckets import token_buckets
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem, sizes_of
-from autotune_model.tuning.rig import NoRoomError, Rig, RigBench, Stopwatch
-from autotune_model.tuning.store import Store
-from autotune_model.winner_cache import Winner
 
 logger = logging.getLogger(__name__)
 

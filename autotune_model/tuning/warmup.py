@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
+from autotune_model.measure.rig import Rig
 from autotune_model.shapes import LayerShape
+from autotune_model.store.gpu_store import Store
+from autotune_model.store.winners import Winner
 from autotune_model.tactics.buckets import token_buckets
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 from autotune_model.tuning.ranks import Ranks
-from autotune_model.tuning.rig import Rig
-from autotune_model.tuning.store import Store
 from autotune_model.tuning.tuner import Options, Tuned, Tuner
-from autotune_model.winner_cache import Winner
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from torch import nn
 from autotune_model.linear import NVFP4Linear, convert_linears
 from autotune_model.runners import nvfp4
 from autotune_model.tactics.errors import InputError
-from benchmarks.model_logits import FakeQuantizedLinear, all_logits
+from benchmarks.suites.model_logits import FakeQuantizedLinear, all_logits
 
 INPUT_AMAX = 5.0
 

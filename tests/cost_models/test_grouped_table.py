@@ -2,8 +2,8 @@ from pathlib import Path
 
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import shipped_tables
-from autotune_model.replay import read_recording, replay
-from autotune_model.runners.grouped.hopper import HopperGroupedRunner
+from autotune_model.measure.replay import read_recording, replay
+from autotune_model.runners.backends.grouped_launch import HopperGroupedRunner
 from autotune_model.search import Search
 
 UNSEEN = read_recording(Path(__file__).parents[2] / "benchmarks/data/h100-grouped-unseen.parquet")

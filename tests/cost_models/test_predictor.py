@@ -6,19 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune_model.cost_models.learning.table_model import TableModel
+from autotune_model.cost_models.learning.table_sources import TableSources
 from autotune_model.cost_models.predictor import Predictor
-from autotune_model.cost_models.table_model import TableModel
-from autotune_model.cost_models.table_sources import TableSources
 from autotune_model.cost_models.tables import read_table, shipped_tables, table_of
-from autotune_model.evaluation import prediction_quality
-from autotune_model.replay import Recording
+from autotune_model.measure.replay import Recording
+from autotune_model.measure.scoring import prediction_quality
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.known_devices import KNOWN_DEVICES, known_device
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
-from benchmarks.calibration import predictions
-from benchmarks.mishaps import renamed
+from benchmarks.suites.calibration import predictions
+from benchmarks.suites.mishaps import renamed
 from tests.recorded import H100, OURS, TOYS, TRITON, models, tiled
 
 B200 = known_device("b200")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autotune_model.runners import nvfp4
-from autotune_model.runners.decode import bind_decode
+from autotune_model.runners.backends.decode import bind_decode
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import OUTPUT_DTYPES
 from autotune_model.runners.quantize import quantize_dynamic_on_gpu, quantize_on_gpu

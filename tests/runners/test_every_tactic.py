@@ -7,7 +7,7 @@ import torch
 
 from autotune_model.runners import nvfp4
 from autotune_model.runners.base import MAX_SCRATCH_BYTES
-from autotune_model.runners.kernel_cache import kernel_cache
+from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.nvfp4 import Operands, random_operands
 from autotune_model.runners.operands import OUTPUT_DTYPES, empty_output, problem_of

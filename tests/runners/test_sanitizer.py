@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from autotune_model.runners import nvfp4
-from autotune_model.runners.decode import bind_decode
+from autotune_model.runners.backends.decode import bind_decode
 from autotune_model.runners.grouped.operands import empty_outputs
 from autotune_model.runners.grouped.trial import random_grouped_operands
 from autotune_model.runners.live_device import live_device

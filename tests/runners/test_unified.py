@@ -5,7 +5,7 @@ import torch
 
 from autotune_model.runners import base, first_use, nvfp4, unified
 from autotune_model.runners.base import Runner, UnsupportedError
-from autotune_model.runners.kernel_cache import KernelCache
+from autotune_model.runners.compile.kernel_cache import KernelCache
 from autotune_model.runners.unified import UnifiedRunner, register_runner
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import InputError, TacticFailedError

@@ -4,8 +4,8 @@ from unittest import mock
 import pytest
 
 from autotune_model.hosts import plugin
-from tests.stand_in import LINES, trtllm_stand_in
-from tests.stand_in.simulated_gpu import SimulatedGpu
+from benchmarks.stand_in import LINES, trtllm_stand_in
+from benchmarks.stand_in.simulated_gpu import SimulatedGpu
 
 
 @pytest.fixture(autouse=True)

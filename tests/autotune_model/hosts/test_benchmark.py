@@ -4,8 +4,8 @@ import logging
 
 import torch
 
-from benchmarks import hosts
-from benchmarks.live_hosts import LiveHost
+from benchmarks.harness.live_hosts import LiveHost
+from benchmarks.suites import hosts
 from tests.autotune_model.hosts.warm_up import ALL_BACKENDS, operands
 
 

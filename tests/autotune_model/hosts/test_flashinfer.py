@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import read_table
-from autotune_model.hosts import flashinfer as adapter
+from autotune_model.hosts.flashinfer import adapter
 from autotune_model.hosts.plugin import install
-from autotune_model.replay import Recording
+from autotune_model.measure.replay import Recording
+from benchmarks.stand_in.simulated_gpu import CUTEDSL_TACTICS, RecordedRunner
 from tests.autotune_model.hosts.warm_up import on_ranks, operands
-from tests.stand_in.simulated_gpu import CUTEDSL_TACTICS, RecordedRunner
 
 SWEEP = Path(__file__).parents[3] / "benchmarks/data/h100.parquet"
 N, K = 7168, 2048

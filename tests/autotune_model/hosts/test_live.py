@@ -9,9 +9,9 @@ from autotune_model.hosts.plugin import install
 from autotune_model.runners.check import matches_reference
 from autotune_model.runners.nvfp4 import random_operands
 from autotune_model.tactics.problem import Problem
-from benchmarks.live_hosts import live_flashinfer, live_trtllm
+from benchmarks.harness.live_hosts import live_flashinfer, live_trtllm
+from benchmarks.stand_in import LINES
 from tests.autotune_model.hosts.warm_up import ALL_BACKENDS
-from tests.stand_in import LINES
 
 pytestmark = pytest.mark.gpu
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from autotune_model.hosts import trtllm as adapter
 from autotune_model.hosts import trtllm_runners
 from autotune_model.hosts.plugin import install
+from autotune_model.hosts.trtllm import adapter
 from autotune_model.runners.check import matches_reference
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.nvfp4 import random_operands

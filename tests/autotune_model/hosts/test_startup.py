@@ -47,7 +47,9 @@ def python(tmp_path_factory):
     pip = [sys.executable, "-m", "pip", "install", *offline, "--target", site, folder / "source"]
     subprocess.run(pip, check=True)
     libraries = [path for path in sys.path if path.endswith("-packages")]
-    (site / "libraries.pth").write_text("\n".join([*libraries, str(CHECKOUT / "tests/stand_in")]))
+    (site / "libraries.pth").write_text(
+        "\n".join([*libraries, str(CHECKOUT / "benchmarks/stand_in")])
+    )
 
     def run(code, **variables):
         command = [folder / "venv/bin/python", "-c", code]

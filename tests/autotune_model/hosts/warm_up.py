@@ -7,16 +7,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from autotune_model.runners.nvfp4 import scale_bytes
+from benchmarks.stand_in.operands import operands
 
 ALL_BACKENDS = "cutlass,cublaslt,cutedsl,cuda_core"
 RANK_TIMEOUT_S = 60
-
-
-def operands(m, n, k):
-    """Only their shapes matter to a simulated GPU."""
-    shapes = [(m, k // 2), (n, k // 2), (scale_bytes(m, k),), (scale_bytes(n, k),)]
-    return [*(torch.empty(shape, dtype=torch.uint8) for shape in shapes), torch.ones(1)]
 
 
 def trtllm_gemm(m, n=7168, k=2048, backends=ALL_BACKENDS):

@@ -6,15 +6,17 @@ from contextlib import nullcontext
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu
 
-from autotune_model import dispatcher, ops, plans, runtime, timing
+from autotune_model import ops, timing
+from autotune_model.measure import live as live_rig
+from autotune_model.ops import dispatcher, plans, runtime
 from autotune_model.runners import first_use, nvfp4, unified
 from autotune_model.runners.base import Runner, UnsupportedError
-from autotune_model.runners.kernel_spec import KernelSpec
+from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.problem import Problem
-from autotune_model.tuning import live_rig, tuner
+from autotune_model.tuning import tuner
 
 TILES = [(tile_m, tile_n) for tile_m in (8, 16, 32, 64, 128) for tile_n in (64, 128, 256)]
 
@@ -63,7 +65,7 @@ class FakeGpu(Runner):
             (timing, "Timer", self._timer),
             (timing, "_evicting_bytes", lambda: 1 << 20),
             (plans, "empty_strided", _empty_strided_cpu),
-            (ops, "current_gpu", lambda: -1),
+            (ops.dense, "current_gpu", lambda: -1),
             (torch.cuda, "current_device", lambda: -1),
             (torch.cuda, "synchronize", lambda: None),
             (torch.cuda, "device", lambda index: nullcontext()),
@@ -81,7 +83,7 @@ class FakeGpu(Runner):
 
     def gemm(self, m, n=64, k=64, **options):
         operands = nvfp4.random_operands(Problem(m, n, k), "cpu")[:5]
-        return ops._gemm_on_gpu(*operands, torch.bfloat16, **options)
+        return ops.dense._gemm_on_gpu(*operands, torch.bfloat16, **options)
 
     def served(self, m, **options):
         self.gemm(m, **options)

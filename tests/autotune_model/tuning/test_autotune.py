@@ -8,14 +8,15 @@ import pytest
 import torch
 
 import autotune_model
-from autotune_model import autotune, ops, plans, runtime
-from autotune_model.dispatcher import CacheMissError
+from autotune_model import autotune, ops
+from autotune_model.measure import workloads
+from autotune_model.measure.rig import GpuLostError
+from autotune_model.ops import plans, runtime
+from autotune_model.ops.dispatcher import CacheMissError
 from autotune_model.runners import first_use, nvfp4, quantize
+from autotune_model.store.winners import Winner
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
-from autotune_model.tuning import workloads
-from autotune_model.tuning.rig import GpuLostError
-from autotune_model.winner_cache import Winner
 from tests.autotune_model.tuning.fake_gpu import TILES, toy_candidates, toy_latency_us
 
 
@@ -67,7 +68,7 @@ def test_every_m_is_served_by_a_valid_tactic(gpu):
     tune(gpu, 32)
     for m in (0, 3, 31, 33, 129, 600):
         operands = nvfp4.random_operands(Problem(m, 64, 64), "cpu")[:5]
-        out = ops._gemm_on_gpu(*operands, torch.bfloat16)
+        out = ops.dense._gemm_on_gpu(*operands, torch.bfloat16)
         assert torch.equal(out, nvfp4.reference_gemm(*operands, torch.bfloat16))
     assert [problem.m for problem in autotune_model.misses()] == [33, 129, 600]
 
@@ -213,10 +214,10 @@ def test_tuning_leaves_the_callers_tensors_and_random_state_alone(gpu):
     operands = nvfp4.random_operands(Problem(5, 64, 64), "cpu", seed=7)[:5]
     before, random_state = [each.clone() for each in operands], torch.get_rng_state()
     with autotune():
-        first = ops._gemm_on_gpu(*operands, torch.bfloat16)
+        first = ops.dense._gemm_on_gpu(*operands, torch.bfloat16)
     assert all(map(torch.equal, operands, before))
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert torch.equal(ops._gemm_on_gpu(*operands, torch.bfloat16), first)
+    assert torch.equal(ops.dense._gemm_on_gpu(*operands, torch.bfloat16), first)
 
 
 def test_a_winner_among_those_that_fit_in_memory_is_served_but_not_saved(gpu):
@@ -287,10 +288,10 @@ def test_hits_leave_memory_flat(gpu):
     operands = nvfp4.random_operands(Problem(5, 64, 64), "cpu")[:5]
     binds = []
     gpu.bind = lambda *arguments: binds.append(arguments) or (lambda *operands: None)
-    ops._gemm_on_gpu(*operands, torch.bfloat16)
+    ops.dense._gemm_on_gpu(*operands, torch.bfloat16)
     tracemalloc.start()
     for _ in range(20_000):
-        ops._gemm_on_gpu(*operands, torch.bfloat16)
+        ops.dense._gemm_on_gpu(*operands, torch.bfloat16)
     kept_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept_bytes < 20_000
@@ -301,7 +302,7 @@ def test_hits_leave_memory_flat(gpu):
 def test_no_backend_records_a_gradient_for_the_bias(gpu):
     *operands, bias = nvfp4.random_operands(Problem(5, 64, 64, form=("bias",)), "cpu")
     for each in (bias, torch.nn.Parameter(bias), bias.clone().requires_grad_()):
-        assert not ops._gemm_on_gpu(*operands, torch.bfloat16, None, each).requires_grad
+        assert not ops.dense._gemm_on_gpu(*operands, torch.bfloat16, None, each).requires_grad
 
 
 def misaligned(tensor):
@@ -323,10 +324,10 @@ def misaligned(tensor):
 )
 def test_a_call_like_one_seen_before_is_still_validated(gpu, name, spoil):
     operands = nvfp4.random_operands(Problem(5, 64, 64, form=("bias",)), "cpu")._asdict()
-    ops._gemm_on_gpu(**operands, output_dtype=torch.bfloat16)
+    ops.dense._gemm_on_gpu(**operands, output_dtype=torch.bfloat16)
     operands[name] = spoil(operands[name])
     with pytest.raises(InputError, match=name):
-        ops._gemm_on_gpu(**operands, output_dtype=torch.bfloat16)
+        ops.dense._gemm_on_gpu(**operands, output_dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("groups", [1, 3])
@@ -336,7 +337,7 @@ def test_every_form_is_tuned_and_laid_out_as_on_the_cpu(gpu, groups, form):
     *operands, bias = nvfp4.random_operands(problem, "cpu")
     arguments = (*operands, torch.float16, None, bias, "column_major" in form)
     with autotune() as session:
-        out = ops._gemm_on_gpu(*arguments)
+        out = ops.dense._gemm_on_gpu(*arguments)
     expected = ops.nvfp4_gemm(*arguments)
     assert torch.equal(out, expected)
     assert out.stride() == expected.stride()

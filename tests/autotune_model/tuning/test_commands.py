@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autotune_model.commands import demo, gpu_job
+from autotune_model.cli.commands import demo, gpu_job
 from autotune_model.cost_models.tables import read_table, write_table
+from autotune_model.measure.rig import Listing
 from autotune_model.shapes import LayerShape
-from autotune_model.tuning.rig import Listing
-from autotune_model.tuning.store import Store
+from autotune_model.store.gpu_store import Store
 from autotune_model.tuning.warmup import layers_of
 from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
 from tests.command_line import error_of, json_of, run, text_of

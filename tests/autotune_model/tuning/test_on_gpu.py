@@ -10,15 +10,15 @@ import torch
 
 import autotune_model
 from autotune_model import autotune, ops
+from autotune_model.measure.live import numbered_gpu_rig
+from autotune_model.measure.worker import IsolatedRig
 from autotune_model.runners import nvfp4
 from autotune_model.runners.base import Runner
 from autotune_model.runners.check import matches_reference
 from autotune_model.runners.unified import register_runner
+from autotune_model.store.gpu_store import Store
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.problem import Problem
-from autotune_model.tuning.isolated_rig import IsolatedRig
-from autotune_model.tuning.live_rig import numbered_gpu_rig
-from autotune_model.tuning.store import Store
 from autotune_model.tuning.tuner import Options, Tuner
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autotune_model.cost_models.tables import read_table
-from autotune_model.tuning.store import Store
+from autotune_model.store.gpu_store import Store
 from tests.autotune_model.tuning import toy_rigs
 from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
 

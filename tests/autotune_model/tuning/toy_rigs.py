@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from autotune_model import cli
-from autotune_model.commands import gpu_job
+from autotune_model.cli import main as cli
+from autotune_model.cli.commands import gpu_job
 from autotune_model.cost_models.tables import read_table, table_of
-from autotune_model.replay import Recording
+from autotune_model.measure.recorded import RecordedRig
+from autotune_model.measure.replay import Recording
+from autotune_model.measure.rig import GpuLostError
 from autotune_model.tactics.errors import TacticFailedError
-from autotune_model.tuning.recorded_rig import RecordedRig
-from autotune_model.tuning.rig import GpuLostError
 
 SWEEP = Path(__file__).parents[3] / "benchmarks" / "data" / "h100.parquet"
 MAX_TOKENS = 8

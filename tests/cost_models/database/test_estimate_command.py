@@ -73,5 +73,5 @@ def test_torch_is_never_imported(systems):
     systems.table(systems.gemm_grid())
     words = ["estimate", "--tables", str(systems.root), "--system=card", "--m=1", "--n=9", "--k=9"]
     check = f"assert cli.main({words}) == 0 and 'torch' not in sys.modules"
-    script = f"import sys; from autotune_model import cli; {check}"
+    script = f"import sys; from autotune_model.cli import main as cli; {check}"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from autotune_model.cost_models.card_constants import card_constants
 from autotune_model.cost_models.database import PerfDatabase
+from autotune_model.cost_models.gemm.card_constants import card_constants
 from autotune_model.tactics.known_devices import known_device
-from benchmarks.database_accuracy import held_out
 from benchmarks.fit_card_constants import fit
-from benchmarks.published_tables import Aiconfigurator, measured, systems_folder
+from benchmarks.harness.published_tables import Aiconfigurator, measured, systems_folder
+from benchmarks.suites.database_accuracy import held_out
 from tests.command_line import json_of
 
 pytest.importorskip("aiconfigurator_core")

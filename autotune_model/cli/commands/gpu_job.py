@@ -1,0 +1,57 @@
+"""What the commands that run kernels share: their flags, and a GPU in a worker process."""
+
+from argparse import ArgumentParser, Namespace
+from contextlib import closing
+from functools import partial
+
+from autotune_model.cli.commands.arguments import (
+    OUTPUT_DTYPES,
+    add_expert_form_argument,
+    add_model_arguments,
+    requested_forms,
+    token_count,
+)
+from autotune_model.measure.rig import Rig
+from autotune_model.measure.worker import IsolatedRig
+from autotune_model.shapes import load_shapes
+from autotune_model.tuning.warmup import Layer, layers_of
+
+
+def add_backends_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--backends",
+        metavar="NAMES",
+        help="the op's allowed_backends, with commas between them (default: all)",
+    )
+
+
+def add_layer_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--max-tokens",
+        type=token_count,
+        default=4096,
+        metavar="N",
+        help="the most tokens in one batch (default: 4096)",
+    )
+    parser.add_argument(
+        "--output-dtype", choices=OUTPUT_DTYPES, default="bfloat16", help="(default: bfloat16)"
+    )
+    add_expert_form_argument(parser)
+    add_backends_argument(parser)
+
+
+def requested_layers(args: Namespace) -> list[Layer]:
+    shapes = load_shapes(args.model, args.tp, args.ep)
+    return layers_of(shapes, args.max_tokens, args.output_dtype, requested_forms(args))
+
+
+def gpu_rig(local_rank: int, allowed_backends: str | None) -> closing[Rig]:
+    return closing(IsolatedRig(partial(_live_rig, local_rank, allowed_backends)))
+
+
+def _live_rig(local_rank: int, allowed_backends: str | None) -> Rig:
+    # Only the worker imports torch.
+    from autotune_model.measure.live import numbered_gpu_rig
+
+    return numbered_gpu_rig(local_rank, allowed_backends)

@@ -1,0 +1,45 @@
+"""``autotune-model report``: a warm-up or an evaluation as one self-contained HTML page."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from autotune_model.cli.commands import Report
+from autotune_model.cli.report.result import read_result
+from autotune_model.tactics.errors import InputError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "result",
+        type=Path,
+        metavar="RESULT.json",
+        help="what warmup, demo or evaluate printed with --json",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("report.html"),
+        metavar="FILE",
+        help="the page; or, ending in .svg, its first chart alone (default: report.html)",
+    )
+
+
+def run(args: Namespace) -> Report:
+    if args.output.resolve() == args.result.resolve():
+        raise InputError(f"{args.output} is the result itself; name another file")
+    if args.output.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf"):
+        raise InputError(f"{args.output}: a report is HTML, or SVG for its first chart alone")
+    result = read_result(args.result)
+
+    from autotune_model.cli.report.page import draw_charts, render_page
+
+    if args.output.suffix == ".svg":
+        charts = [next(draw_charts(result))]
+        content = charts[0].svg
+    else:
+        charts = list(draw_charts(result))
+        content = render_page(result, charts)
+    args.output.write_text(content, encoding="utf-8", errors="replace")
+    data = {"path": str(args.output), "charts": [chart.title for chart in charts]}
+    return Report(data, f"Wrote {args.output}")

@@ -1,0 +1,50 @@
+"""``autotune-model warmup``"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune_model.cli.commands import Report
+from autotune_model.cli.commands.arguments import positive_float
+from autotune_model.cli.commands.gpu_job import add_layer_arguments, gpu_rig, requested_layers
+from autotune_model.cli.commands.warmup_report import warmup_report
+from autotune_model.search import EFFORTS
+from autotune_model.store.gpu_store import Store
+from autotune_model.tuning.ranks import joined_ranks
+from autotune_model.tuning.tuner import Options
+from autotune_model.tuning.warmup import Layer, warm_up
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_layer_arguments(parser)
+    parser.add_argument("--bias", action="store_true", help="also tune dense layers with a bias")
+    parser.add_argument(
+        "--effort", choices=EFFORTS, default="default", help="how much to time (default: default)"
+    )
+    parser.add_argument(
+        "--budget",
+        type=positive_float,
+        metavar="SECONDS",
+        help="time nothing after this long; a rerun tunes the rest",
+    )
+    parser.add_argument("--retune", action="store_true", help="ignore saved winners")
+
+
+def run(args: Namespace) -> Report:
+    layers = requested_layers(args)
+    if args.bias:
+        layers += [
+            replace(each, name=f"{each.name} + bias", problem=replace(each.problem, form=("bias",)))
+            for each in layers
+            if each.problem.op == "gemm"
+        ]
+    return warm_up_gpu(layers, Options(args.effort, args.budget, args.retune), args.backends)
+
+
+def warm_up_gpu(layers: Sequence[Layer], options: Options, backends: str | None) -> Report:
+    with joined_ranks() as ranks, gpu_rig(ranks.local_rank, backends) as rig:
+        store = Store(rig.facts())
+        warmup = warm_up(rig, store, layers, options, ranks)
+        for dtype_name in {layer.problem.output_dtype for layer in layers}:
+            rig.prepare_quantizer(dtype_name)
+    return warmup_report(store.facts.device.name, warmup) if ranks.rank == 0 else Report(None, "")

@@ -1,0 +1,140 @@
+"""Each chart of the report, as SVG text."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import cycle
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from autotune_model.cli.report.result import OURS, RegretPoint, Tuned
+
+# Okabe and Ito's palette, which stays distinct for colour-blind readers.
+COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777")
+WIDTH_INCHES = 9.0
+MAX_VECTOR_POINTS = 1000  # More are drawn as one image, which keeps the page small.
+MAX_LAYERS_DRAWN = 100
+
+_PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,g}")
+
+
+def regret_against_timings(curves: Mapping[str, Sequence[RegretPoint]]) -> str:
+    with _drawing(height_inches=4.0) as figure:
+        mean_axes, worst_axes = figure.subplots(1, 2)
+        for (name, points), color in zip(curves.items(), cycle(COLORS)):
+            is_ours = name.startswith(OURS)
+            style = {"color": color, "linewidth": 2.5 if is_ours else 1.2, "zorder": 2 + is_ours}
+            style |= {"marker": "o", "markersize": 7 if is_ours else 4, "clip_on": False}
+            timings = [point.timings for point in points]
+            mean_axes.plot(timings, [point.mean_pct for point in points], label=name, **style)
+            worst_axes.plot(timings, [point.worst_pct for point in points], **style)
+        for axes, title, smallest_pct in ((mean_axes, "Mean", 0.1), (worst_axes, "Worst", 1)):
+            axes.set_title(f"{title} regret (lower is better)")
+            axes.set_xlabel("Timings a problem")
+            # Both axes are logarithmic except near zero, for no timings and for an exact pick.
+            axes.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+            axes.set_xlim(0, 1.2 * max(axes.dataLim.xmax, 1))
+            axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
+            axes.set_yscale("symlog", linthresh=smallest_pct, linscale=0.4)
+            axes.set_ylim(0, 2 * max(axes.dataLim.ymax, smallest_pct))
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}%"))
+        figure.legend(loc="outside lower center", ncols=3)
+        return _svg(figure)
+
+
+def predicted_against_measured(problems: Sequence[Tuned]) -> str:
+    timings = [timing for problem in problems for timing in problem.timings]
+    with _drawing(height_inches=4.6) as figure:
+        axes = figure.subplots()
+        for backend, color in _backend_colors(problems).items():
+            if own := [timing for timing in timings if timing.backend == backend]:
+                axes.scatter(
+                    [timing.measured_us for timing in own],
+                    [timing.predicted_us for timing in own],
+                    s=12,
+                    color=color,
+                    alpha=0.6,
+                    linewidths=0,
+                    label=backend,
+                    rasterized=len(timings) > MAX_VECTOR_POINTS,
+                )
+        ends = [pick(timing.measured_us for timing in timings) for pick in (min, max)]
+        axes.plot(ends, ends, color="#444444", linewidth=0.8, label="exact")
+        axes.set(xscale="log", yscale="log", xlabel="Measured (µs)", ylabel="Predicted (µs)")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(_PLAIN_NUMBERS)
+        axes.legend(loc="upper left", markerscale=2)
+        return _svg(figure)
+
+
+def winners_over_tokens(problems: Sequence[Tuned]) -> str:
+    layers = list(dict.fromkeys(problem.layer for problem in problems))[:MAX_LAYERS_DRAWN]
+    row_of = {layer: row for row, layer in enumerate(layers)}
+    drawn = [problem for problem in problems if problem.layer in row_of]
+    with _drawing(height_inches=1.1 + 0.24 * len(layers)) as figure:
+        axes = figure.subplots()
+        for backend, color in _backend_colors(problems).items():
+            if won := [problem for problem in drawn if problem.backend == backend]:
+                tokens, rows = [each.m for each in won], [row_of[each.layer] for each in won]
+                axes.scatter(tokens, rows, s=110, marker="s", color=color, ec="w", label=backend)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks([2**power for power in range(max(each.m for each in drawn).bit_length())])
+        axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.set_xlabel("Tokens (M)")
+        _label_rows(axes, layers)
+        figure.legend(loc="outside upper center", ncols=6)
+        return _svg(figure)
+
+
+def time_spent(seconds: Mapping[str, float]) -> str:
+    with _drawing(height_inches=0.7 + 0.32 * len(seconds)) as figure:
+        axes = figure.subplots()
+        bars = axes.barh(range(len(seconds)), list(seconds.values()), color=COLORS[0], height=0.6)
+        axes.bar_label(bars, fmt="%.2f s", padding=4)
+        axes.margins(x=0.1)
+        axes.set_xlabel("Seconds")
+        _label_rows(axes, list(seconds))
+        return _svg(figure)
+
+
+def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.grid(visible=False)
+
+
+def _backend_colors(problems: Sequence[Tuned]) -> dict[str, str]:
+    backends = {problem.backend for problem in problems}
+    backends |= {timing.backend for problem in problems for timing in problem.timings}
+    return dict(zip(sorted(backends), cycle(COLORS)))
+
+
+@contextmanager
+def _drawing(height_inches: float) -> Iterator[Figure]:
+    with matplotlib.rc_context(
+        {
+            "axes.axisbelow": True,
+            "axes.grid": True,
+            "axes.spines.right": False,
+            "axes.spines.top": False,
+            "axes.titlesize": 11,
+            "grid.color": "#e6e6e6",
+            "legend.frameon": False,
+            "svg.fonttype": "none",
+            "svg.hashsalt": OURS,  # The same result gives the same file.
+            "text.parse_math": False,  # A "$" in a layer's name is a dollar sign.
+        }
+    ):
+        yield Figure(figsize=(WIDTH_INCHES, height_inches), layout="constrained")
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", dpi=160, metadata=no_metadata)
+    document = text.getvalue()
+    return document[document.index("<svg") :]

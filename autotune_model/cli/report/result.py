@@ -1,0 +1,139 @@
+"""The JSON that ``warmup``, ``demo`` and ``evaluate`` print, as checked records."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune_model.cli.text_table import printable
+from autotune_model.files.text import read_json
+from autotune_model.tactics.errors import InputError
+
+OURS = "autotune-model"
+LIBRARY_ORDER = "library's order"
+MAX_LABEL_LENGTH = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    backend: str
+    measured_us: float
+    predicted_us: float  # Before it was measured.
+
+
+@dataclass(frozen=True, slots=True)
+class Tuned:
+    layer: str
+    m: int
+    backend: str
+    sub_tactic: str
+    latency_us: float | None
+    regret_pct: float | None  # Known only in a replay.
+    timed: int
+    candidates: int | None
+    timings: Sequence[Timing]
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class RegretPoint:
+    timings: float  # The mean over problems.
+    mean_pct: float
+    worst_pct: float
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    device: str
+    problems: Sequence[Tuned]
+    regret: RegretPoint | None
+    curves: Mapping[str, Sequence[RegretPoint]]  # Of each ranker.
+    problems_in_tables: int
+    seconds: Mapping[str, float]
+    errors: Mapping[str, str]  # Why each of these layers was not tuned.
+
+
+def read_result(path: Path) -> Result:
+    data = read_json(path)
+    try:
+        result = _result(data)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} is not the --json of warmup or evaluate: {cause}") from error
+    if not (result.problems or result.curves):
+        raise InputError(f"{path} holds no tuned problems")
+    return result
+
+
+def _result(data: Any) -> Result:
+    if not isinstance(data, dict):
+        raise TypeError("it is no JSON object")
+    summary = data["summary"]
+    problems = [_tuned(problem) for problem in data.get("problems", ())]
+    regret = _regret(problems)
+    curves = {
+        _label(name): sorted(_point(point) for point in points)
+        for name, points in summary.get("curves", {}).items()
+    }
+    if regret and not any(name.startswith(OURS) for name in curves):
+        curves = {OURS: [regret], **curves}
+    if regret and all(problem.candidates for problem in problems):
+        tactics = statistics.fmean(problem.candidates or 0 for problem in problems)
+        curves["full sweep"] = [RegretPoint(tactics, 0, 0)]  # What regret is measured from.
+    return Result(
+        _label(data.get("device", "")),
+        problems,
+        regret,
+        curves,
+        int(summary.get("problems_in_tables", 0)),
+        {_label(name): _number(spent) for name, spent in summary.get("seconds", {}).items()},
+        {_label(name): str(error) for name, error in data.get("errors", {}).items()},
+    )
+
+
+def _tuned(problem: Mapping[str, Any]) -> Tuned:
+    backend, sub_tactic = problem["chosen"]
+    name = _label(problem.get("layer") or problem["dtype"])
+    latencies = problem.get("measured_us", ()), problem.get("predicted_us", ())
+    latency_us, regret = problem.get("latency_us"), problem.get("regret")
+    if regret is None and problem.get("best_us"):
+        regret = problem["latency_us"] / problem["best_us"] - 1
+    return Tuned(
+        layer=f"{name} {int(problem['n'])}\N{MULTIPLICATION SIGN}{int(problem['k'])}",
+        m=int(_number(problem["m"], minimum=1)),
+        backend=_label(backend),
+        sub_tactic=str(sub_tactic),
+        latency_us=None if latency_us is None else _number(latency_us),
+        regret_pct=None if regret is None else 100 * _number(regret),
+        timed=len(problem["timed"]),
+        candidates=int(problem.get("candidates") or 0) or None,
+        timings=[
+            Timing(_label(tactic[0]), _number(measured_us), _number(predicted_us))
+            for tactic, measured_us, predicted_us in zip(problem["timed"], *latencies, strict=False)
+            if measured_us and predicted_us
+        ],
+    )
+
+
+def _regret(problems: Sequence[Tuned]) -> RegretPoint | None:
+    regrets = [problem.regret_pct for problem in problems if problem.regret_pct is not None]
+    if not regrets:
+        return None
+    timings = statistics.fmean(problem.timed for problem in problems)
+    return RegretPoint(timings, statistics.fmean(regrets), max(regrets))
+
+
+def _point(point: Mapping[str, Any]) -> RegretPoint:
+    keys = ("timings", "mean_regret_pct", "worst_regret_pct")
+    return RegretPoint(*(_number(point[key]) for key in keys))
+
+
+def _number(value: Any, minimum: float = 0) -> float:
+    if not isinstance(value, int | float) or not minimum <= value < math.inf:
+        raise ValueError(f"{str(value)[:40]} is not a number of {minimum} or more")
+    return float(value)
+
+
+def _label(value: object) -> str:
+    return printable(str(value))[:MAX_LABEL_LENGTH]

@@ -1,0 +1,1 @@
+"""FlashInfer: its autotuner and its runners."""

@@ -1,0 +1,1 @@
+"""TensorRT-LLM: its autotuner, its runners and its files."""

@@ -1,0 +1,1 @@
+"""Ways to time a tactic: on this process's GPU, in a worker process, or from a recording."""

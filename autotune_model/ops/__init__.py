@@ -1,0 +1,20 @@
+"""Importing this registers ``torch.ops.autotune_model.*``."""
+
+from autotune_model.ops.dense import nvfp4_gemm
+from autotune_model.ops.grouped import (
+    nvfp4_grouped_gemm,
+    nvfp4_grouped_gemm_dglu,
+    nvfp4_grouped_gemm_glu,
+    nvfp4_grouped_gemm_quantized,
+)
+from autotune_model.ops.quantize import nvfp4_quantize, nvfp4_quantize_dynamic
+
+__all__ = [
+    "nvfp4_gemm",
+    "nvfp4_grouped_gemm",
+    "nvfp4_grouped_gemm_dglu",
+    "nvfp4_grouped_gemm_glu",
+    "nvfp4_grouped_gemm_quantized",
+    "nvfp4_quantize",
+    "nvfp4_quantize_dynamic",
+]

@@ -1,0 +1,202 @@
+"""The one search: time the tactic most worth timing, until no other is likely to win."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune_model.cost_models.arrays import Floats, Ints
+from autotune_model.cost_models.predictor import Predictor
+from autotune_model.search.between_buckets import extra_buckets, hopeless_tactics
+from autotune_model.search.prices import EFFORTS, Effort, Prices
+from autotune_model.search.trial import NOISY_SD, Bench, Trial
+from autotune_model.tactics.candidate import Candidate, Tactic
+from autotune_model.tactics.errors import InputError, TacticFailedError
+from autotune_model.tactics.measurement import Measurement
+from autotune_model.tactics.problem import Problem, sizes_of
+
+__all__ = ["EFFORTS", "Bench", "Effort", "Failure", "Outcome", "Search"]
+
+FIRST_PICK_AVERSION = 0.5  # To compiling for a first timing, when a compiled tactic is close.
+NOTABLE_GAIN = 0.001
+COMPILE_AHEAD = 3
+NEAR_TIE = 0.06
+MAX_TIMINGS_OF_ONE_TACTIC = 3
+PROBLEMS_PER_NOISE_CHECK = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    candidate: Candidate
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    problem: Problem
+    chosen: Candidate
+    latency_us: float | None  # None if the choice is a prediction.
+    measurements: tuple[Measurement, ...]  # In the order taken, repeats included.
+    failures: tuple[Failure, ...]
+    # For each measurement, the prediction just before it.
+    predicted_us: tuple[float, ...] = ()
+    uncertainties: tuple[float, ...] = ()
+
+
+class Search:
+    """Tunes the problems of one warm-up, each teaching the predictor about the next.
+
+    ``budget_s`` covers all problems and runs from the first; ``max_timings`` is for each.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        effort: Effort = "default",
+        budget_s: float | None = None,
+        max_timings: int | None = None,
+    ) -> None:
+        if effort not in EFFORTS:
+            raise InputError(f"effort must be one of {', '.join(EFFORTS)}, not {effort!r}")
+        for name, limit in (("the time budget", budget_s), ("max_timings", max_timings)):
+            if limit is not None and not limit >= 0:
+                raise InputError(f"{name} must be zero or more, not {limit}")
+        self.predictor = predictor
+        self.effort = effort
+        self._prices: dict[tuple[str, str], Prices] = defaultdict(lambda: Prices(effort))
+        self._hopeless: dict[Problem, set[Tactic]] = {}
+        self._budget_s = math.inf if budget_s is None else budget_s
+        self._deadline_s: float | None = None
+        self._max_timings = math.inf if max_timings is None else max_timings
+        if effort == "predict":
+            self._max_timings = 0
+
+    def tune(self, problem: Problem, candidates: Sequence[Candidate], bench: Bench) -> Outcome:
+        """Raises TacticFailedError only if every candidate fails."""
+        trial, winner = self.run_trial(problem, candidates, bench)
+        device_name, mode = self.predictor.device.name, self.predictor.timing_mode
+        sound = [timing for timing in trial.timings if trial.is_working[timing.number]]
+        latency_us = float(trial.latency_us[winner])
+        return Outcome(
+            problem,
+            candidates[winner],
+            latency_us if latency_us < math.inf else None,
+            tuple(
+                Measurement(device_name, problem, candidates[i], statistics.median(us), us, mode)
+                for i, us, *_ in sound
+            ),
+            tuple(Failure(candidates[number], why) for number, why in trial.failures.items()),
+            tuple(timing.predicted_us for timing in sound),
+            tuple(timing.uncertainty for timing in sound),
+        )
+
+    def run_trial(
+        self, problem: Problem, candidates: Sequence[Candidate], bench: Bench
+    ) -> tuple[Trial, int]:
+        """What ``tune`` sums up: the finished trial, and the number of its winner."""
+        if not candidates:
+            raise TacticFailedError(f"there is no tactic for {sizes_of(problem)}")
+        if self._deadline_s is None:
+            self._deadline_s = time.monotonic() + self._budget_s
+        prices = self._prices[problem.op, problem.dtype]
+        belief = self.predictor.belief(problem, candidates)
+        prices.open_problem(belief)
+        trial = Trial(belief, candidates, bench, prices)
+        while trial.is_working.any():
+            if self.may_time(trial) and (step := self._next_timing(trial)):
+                prices.compiles += int(trial.needs_compile[step[0]])
+                trial.measure(*step)
+            elif trial.passes_check(winner := self._leader(trial)):
+                self._learn_from(problem, trial, winner)
+                return trial, winner
+        reasons = "; ".join(list(dict.fromkeys(trial.failures.values()))[:3])
+        raise TacticFailedError(f"no tactic works for {sizes_of(problem)}: {reasons}")
+
+    def extra_buckets(
+        self, outcomes: Sequence[Outcome], candidates_of: Callable[[Problem], Sequence[Candidate]]
+    ) -> list[Problem]:
+        """Problems between one layer's tuned buckets, where a new tactic should win."""
+        winners = {outcome.problem: outcome.chosen.tactic for outcome in outcomes}
+        return extra_buckets(self.predictor, winners, candidates_of, self._hopeless)
+
+    def may_time(self, trial: Trial) -> bool:
+        return len(trial.timings) < self._max_timings and not self._is_late()
+
+    def _learn_from(self, problem: Problem, trial: Trial, winner: int) -> None:
+        is_blind = trial.belief.expectations.is_blind
+        chosen_timings = sum(not is_blind[timing.number] for timing in trial.timings)
+        gains = trial.belief.expected_gains(winner)
+        passed_over = np.flatnonzero(trial.needs_compile & (gains > NOTABLE_GAIN))
+        # In rising order, so that each key is left with its best tactic's gain.
+        rising = passed_over[np.argsort(gains[passed_over])].tolist()
+        forgone = {trial.candidates[i].compile_key: float(gains[i]) for i in rising}
+        trial.prices.close_problem(chosen_timings, forgone)
+        self._hopeless[problem] = hopeless_tactics(trial.belief, trial.candidates, winner)
+        self.predictor.learn(problem, trial.belief, trial.is_working)
+
+    def _is_late(self) -> bool:
+        return self._deadline_s is not None and time.monotonic() >= self._deadline_s
+
+    def _leader(self, trial: Trial) -> int:
+        """The best timed tactic, or the best predicted while none is timed."""
+        if len(standings := trial.standings()):
+            return int(standings[0])
+        if self._is_late():
+            aversion = 1e3  # Any tactic that is ready comes first.
+        elif self._max_timings and self.effort != "exhaustive":
+            aversion = FIRST_PICK_AVERSION * trial.prices.of_compile
+        else:
+            aversion = 0.0
+        cost = trial.belief.cautious_mean + aversion * trial.needs_compile
+        return int(np.where(trial.is_working, cost, math.inf).argmin())
+
+    def _next_timing(self, trial: Trial) -> tuple[int, str] | None:
+        leader = self._leader(trial)
+        gains = trial.belief.expected_gains(leader)
+        wanted = self._worth_timing(trial, gains)
+        ahead = wanted if self.effort == "exhaustive" else wanted[:COMPILE_AHEAD]
+        if math.isinf(trial.latency_us[leader]):
+            trial.compile_ahead(np.append(leader, ahead[ahead != leader]))
+            return leader, "the best prediction"
+        if not len(wanted):
+            return None if self.effort == "exhaustive" else self._repeat(trial, gains)
+        trial.compile_ahead(ahead)
+        number = int(wanted[0])
+        if trial.belief.expectations.is_blind[number]:
+            return number, "nothing is known of it"
+        return number, f"expected to gain {gains[number]:.2%}"
+
+    def _worth_timing(self, trial: Trial, gains: Floats) -> Ints:
+        """The untimed tactics that should repay their timing and compile, the best first."""
+        untimed = trial.untimed
+        if self.effort == "exhaustive":
+            return untimed[np.argsort(-gains[untimed], kind="stable")]
+        compile_price = (trial.compile_price * trial.needs_compile)[untimed]
+        profit = gains[untimed] - trial.prices.of_timing - compile_price
+        is_wanted = (profit > 0) | trial.belief.expectations.is_blind[untimed]
+        order = np.argsort(-profit, kind="stable")
+        wanted: Ints = untimed[order[is_wanted[order]]]
+        return wanted
+
+    def _repeat(self, trial: Trial, gains: Floats) -> tuple[int, str] | None:
+        """Repeats settle ties under a noisy timer, and now and then test whether it is one."""
+        finalists = trial.standings()[:2].tolist()
+        if len(finalists) < 2:
+            return None
+        calibration = trial.belief.calibration
+        number = min(finalists, key=trial.times_timed)
+        times_timed = trial.times_timed(number)
+        is_in_doubt = (
+            calibration.noise_sd > NOISY_SD and gains[finalists[1]] > trial.prices.of_timing
+        )
+        if is_in_doubt and times_timed < MAX_TIMINGS_OF_ONE_TACTIC:
+            return number, "to settle a tie"
+        is_due = calibration.repeats < 3 + trial.prices.problems // PROBLEMS_PER_NOISE_CHECK
+        leader_us, second_us = trial.latency_us[finalists]
+        if is_due and times_timed == 1 and second_us < leader_us * (1 + NEAR_TIE):
+            return number, "to measure the timer's noise"
+        return None

@@ -1,0 +1,129 @@
+"""The search's own cost: time to decide, time and memory to load, and growth with table size."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from autotune_model.cost_models.predictor import Predictor
+from autotune_model.cost_models.tables import SHIPPED_FOLDER, read_table, write_rows
+from autotune_model.measure.replay import Recording
+from autotune_model.search import Search
+from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.problem import Problem
+from benchmarks.harness.held_out import models
+
+SWEEP = SHIPPED_FOLDER / "h100.parquet"
+TACTICS = 100
+# From a fresh interpreter to the first ranking, which includes fitting the tables.
+LOAD = """
+import json, sys, time
+started_s = time.perf_counter()
+from autotune_model.cost_models.predictor import Predictor
+from autotune_model.cost_models.tables import read_table, shipped_tables
+from autotune_model.tactics.known_devices import known_device
+tables = [read_table(path) for path in sys.argv[1:]] or shipped_tables("h100")
+table = next(each for each in tables if each.contests[0].problem.op == "gemm")
+rivals = [table.candidates[i] for i in table.candidate_of_row[table.contest_of_row == 0]]
+Predictor(known_device("h100"), tables).rank(table.contests[0].problem, rivals)
+seconds = time.perf_counter() - started_s
+peak_kib = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
+print(json.dumps({"rows": sum(map(len, tables)), "seconds": seconds, "mib": int(peak_kib) / 1024}))
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It has no options."""
+
+
+def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    sweep = read_table(SWEEP)
+    model = next(models(sweep, sweep))
+    recording = Recording(model.sweep)
+    rows: list[dict[str, Any]] = []
+    for copies, has_tables in product((1, 11), (True, False)):
+        predictor = Predictor(recording.device, model.tables if has_tables else ())
+        case = f"deciding, {'with' if has_tables else 'no'} tables"
+        rows.append({"case": case, **_decide(recording, Search(predictor), copies)})
+    rows.append({"case": "loading the shipped tables", **_load()})
+    with tempfile.TemporaryDirectory() as folder:
+        for copies in (2, 22):
+            path = Path(folder) / "large.parquet"
+            write_rows(path, _enlarged(sweep.rows, copies))
+            rows.append({"case": "loading a large table", **_load(path)})
+    figures = [{k: round(v, 2) for k, v in row.items() if k != "case"} for row in rows]
+    return rows, {
+        "results": [f"{row['case']}: {each}" for row, each in zip(rows, figures, strict=True)]
+    }
+
+
+class _CopiesBench:
+    """Copies of 100 of the problem's tactics, the best among them."""
+
+    def __init__(self, recording: Recording, problem: Problem, copies: int) -> None:
+        best, *others = sorted(
+            recording.candidates(problem), key=lambda each: recording.latency_us(problem, each)
+        )
+        listed = [*Random(0).sample(others, TACTICS - 1), best]
+        self.candidates = [_copy(each, copy) for copy in range(copies) for each in listed]
+        originals_us = [recording.latency_us(problem, each) for each in listed] * copies
+        self._latency_us = dict(zip(self.candidates, originals_us, strict=True))
+
+    def is_compiled(self, candidate: Candidate) -> bool:
+        return True
+
+    def compile_ahead(self, candidates: Sequence[Candidate]) -> None:
+        """Nothing needs it."""
+
+    def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
+        return (self._latency_us[candidate],)
+
+    def check(self, candidate: Candidate) -> bool:
+        return True
+
+
+def _copy(candidate: Candidate, copy: int) -> Candidate:
+    return replace(candidate, sub_tactic=(candidate.sub_tactic, copy)) if copy else candidate
+
+
+def _decide(recording: Recording, search: Search, copies: int) -> dict[str, float]:
+    """The first problem fits the tables, which counts as loading."""
+    benches = {
+        problem: _CopiesBench(recording, problem, copies) for problem in recording.problems()
+    }
+    spent_ms = []
+    for problem, bench in benches.items():
+        started_s = time.perf_counter()
+        search.tune(problem, bench.candidates, bench)
+        spent_ms.append(1e3 * (time.perf_counter() - started_s))
+    return {
+        "tactics": statistics.fmean(len(bench.candidates) for bench in benches.values()),
+        "first_ms": spent_ms[0],
+        "mean_ms": statistics.fmean(spent_ms[1:]),
+        "median_ms": statistics.median(spent_ms[1:]),
+    }
+
+
+def _enlarged(rows: pa.Table, copies: int) -> pa.Table:
+    column = rows.column_names.index("n")
+    return pa.concat_tables(
+        rows.set_column(column, "n", pc.add(rows["n"], 16 * copy)) for copy in range(copies)
+    )
+
+
+def _load(*paths: Path) -> dict[str, float]:
+    command = [sys.executable, "-c", LOAD, *map(str, paths)]
+    runs = [json.loads(subprocess.check_output(command)) for _ in range(3)]
+    return {name: statistics.median(each[name] for each in runs) for name in runs[0]}

@@ -1,0 +1,1 @@
+"""What is known of a GEMM's tactics before any timing."""

@@ -1,0 +1,1 @@
+"""Corrects the prior by perf tables and by timings."""

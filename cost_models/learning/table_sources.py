@@ -1,0 +1,150 @@
+"""Which rows of the perf tables speak for a family of kernels, and how far they can be trusted."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from autotune_model.cost_models.arrays import Floats, Ints, numbered
+from autotune_model.cost_models.gemm import roofline
+from autotune_model.cost_models.tables import Table
+from autotune_model.tactics.candidate import Candidate, TimingMode
+from autotune_model.tactics.device import Device
+from autotune_model.tactics.known_devices import known_device
+from autotune_model.tactics.problem import Problem
+
+Source = Literal["table", "other timing mode", "other version", "other GPU", "roofline"]
+
+# A problem with fewer rows than this was searched, not swept: its losers are missing.
+SWEPT_ROWS, SWEPT_ROWS_IN_SEARCH_LOG = 4, 24
+AMPLE_ROWS = 400
+
+
+class TableRows(NamedTuple):
+    """Timings of one family on one GPU."""
+
+    device: Device
+    size_rows: Floats
+    candidates: Sequence[Candidate]
+    problem_of_row: Ints
+    candidate_of_row: Ints
+    log_latency: Floats
+    gap: Floats  # Log latency above the best of the same problem.
+
+
+class _Origin(NamedTuple):
+    device_name: str
+    timing_mode: TimingMode
+    is_swept: bool
+    backend: str
+    family: str
+    version: str
+
+
+class _Part(NamedTuple):
+    table: Table
+    rows: Ints
+    gap: Floats
+
+
+class TableSources:
+    """The tables' rows for problems of one operator and operand type, sorted by origin."""
+
+    def __init__(
+        self, tables: Sequence[Table], device: Device, timing_mode: TimingMode, like: Problem
+    ) -> None:
+        self._device, self._timing_mode = device, timing_mode
+        self._parts: dict[_Origin, list[_Part]] = defaultdict(list)
+        for table in tables:
+            self._add(table, like)
+
+    def searched(self, like: Candidate) -> TableRows | None:
+        """What earlier warm-ups timed of this candidate's family, as it is now, on this GPU."""
+        origin = self._own_origin(like)
+        return self._joined(origin) if origin in self._parts else None
+
+    def most_trusted(self, like: Candidate) -> tuple[TableRows, Source] | None:
+        """The best of the other rows of this candidate's family."""
+        own = self._own_origin(like)
+        usable = [
+            origin
+            for origin in self._parts
+            if (origin.backend, origin.family) == (own.backend, own.family) and origin != own
+        ]
+        if not usable:
+            return None
+        origin = min(usable, key=lambda origin: self._distance(origin, own))
+        return self._joined(origin), _source(origin, own)
+
+    def _own_origin(self, like: Candidate) -> _Origin:
+        return _Origin(self._device.name, self._timing_mode, False, *family_of(like))
+
+    def _distance(self, origin: _Origin, own: _Origin) -> tuple[float, ...]:
+        device = self._device_of(origin)
+        return (
+            device.sm_version != self._device.sm_version,
+            # A few rows from nearby teach less than a whole table from further off.
+            sum(len(part.rows) for part in self._parts[origin]) < AMPLE_ROWS,
+            not origin.is_swept,
+            origin.version != own.version,
+            origin.device_name != own.device_name,
+            origin.timing_mode != own.timing_mode,
+            abs(math.log(device.memory_bytes_per_s / self._device.memory_bytes_per_s)),
+        )
+
+    def _device_of(self, origin: _Origin) -> Device:
+        if origin.device_name == self._device.name:
+            return self._device
+        return known_device(origin.device_name) or self._device
+
+    def _add(self, table: Table, like: Problem) -> None:
+        is_alike = [(p.op, p.dtype) == (like.op, like.dtype) for _, _, p in table.contests]
+        if not any(is_alike):
+            return
+        rows = np.flatnonzero(np.array(is_alike)[table.contest_of_row])
+        contest, latency_us = table.contest_of_row[rows], table.latency_us[rows]
+        best_us = np.full(len(is_alike), np.inf)
+        np.minimum.at(best_us, contest, latency_us)
+        gap = np.log(latency_us / best_us[contest])
+
+        least = SWEPT_ROWS_IN_SEARCH_LOG if table.is_search_log else SWEPT_ROWS
+        is_swept = (np.bincount(table.contest_of_row) >= least).tolist()
+        conditions, condition = numbered(
+            (each.device_name, each.timing_mode, swept)
+            for each, swept in zip(table.contests, is_swept, strict=True)
+        )
+        families, family = numbered(map(family_of, table.candidates))
+        part = condition[contest] * len(families) + family[table.candidate_of_row[rows]]
+        order = np.argsort(part, kind="stable")
+        for kept in np.split(order, np.flatnonzero(np.diff(part[order])) + 1):
+            of_conditions, of_families = divmod(int(part[kept[0]]), len(families))
+            origin = _Origin(*conditions[of_conditions], *families[of_families])
+            self._parts[origin].append(_Part(table, rows[kept], gap[kept]))
+
+    def _joined(self, origin: _Origin) -> TableRows:
+        problems: list[Problem] = []
+        candidates: list[Candidate] = []
+        columns = []
+        for table, rows, gap in self._parts[origin]:
+            used, renumbered = np.unique(table.candidate_of_row[rows], return_inverse=True)
+            problem_of_row = table.contest_of_row[rows] + len(problems)
+            log_latency = np.log(table.latency_us[rows])
+            columns.append((problem_of_row, renumbered + len(candidates), log_latency, gap))
+            problems += [contest.problem for contest in table.contests]
+            candidates += [table.candidates[number] for number in used]
+        joined = map(np.concatenate, zip(*columns, strict=True))
+        return TableRows(self._device_of(origin), roofline.size_rows(problems), candidates, *joined)
+
+
+def family_of(candidate: Candidate) -> tuple[str, str, str]:
+    return candidate.backend, candidate.family, candidate.version
+
+
+def _source(origin: _Origin, own: _Origin) -> Source:
+    if origin.version != own.version:
+        return "other version"
+    if origin.device_name != own.device_name:
+        return "other GPU"
+    return "table" if origin.timing_mode == own.timing_mode else "other timing mode"

@@ -1,0 +1,1 @@
+"""One runner for each backend, and the host side of its kernels."""

@@ -1,0 +1,1 @@
+"""Compiles kernels in worker processes, and keeps them on disk."""

@@ -1,0 +1,135 @@
+import time
+
+import pytest
+
+from autotune_model.store.winner_file import FILE_NAME, Entry, Winner, append_entries
+from autotune_model.tactics import settings
+from autotune_model.tactics.problem import Problem
+from tests.command_line import error_of, json_of, text_of
+
+NOW_S = time.time()
+
+
+@pytest.fixture(autouse=True)
+def own(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_MODEL_CACHE_DIR", str(tmp_path / "own"))
+    return settings.winners_dir() / FILE_NAME
+
+
+def entry(m, tile=64, device="NVIDIA H100", days_old=0, latency_us=5.0, version="1"):
+    winner = Winner(Problem(m, 128, 256), ("cutedsl",), ("cutedsl", (tile,)), latency_us)
+    return Entry(winner, device, "graph_cold", (("cutedsl", version),), NOW_S - days_old * 86400)
+
+
+def write(path, *entries):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    append_entries(path, entries)
+    return path
+
+
+def listed(*words):
+    entries = json_of("cache", "list", *words)["entries"]
+    return [(entry["problem"]["m"], entry["sub_tactic"]) for entry in entries]
+
+
+def test_list_sorts_and_filters(own):
+    assert "0 winners" in text_of("cache", "list")
+    write(own, entry(8), entry(2), entry(4, device="NVIDIA H200"))
+    assert [m for m, _ in listed()] == [2, 8, 4]
+    assert listed("--device", "h200") == [(4, "(64,)")]
+    assert listed("--backend", "cutlass") == []
+    assert "cutedsl (64,)" in text_of("cache", "list")
+
+
+def test_a_cache_is_named_by_its_file_or_either_folder(own):
+    write(own, entry(1))
+    assert listed(own) == listed(own.parent) == listed(own.parent.parent) == [(1, "(64,)")]
+
+
+def test_text_from_a_file_cannot_drive_the_terminal(own):
+    write(own, entry(1, device="H100\x1b[2J"))
+    assert "H100\\x1b[2J" in text_of("cache", "list")
+
+
+def test_diff_ignores_timing_noise_and_shows_changed_tactics(own, tmp_path):
+    other = write(tmp_path / "other.jsonl", entry(1, latency_us=5.1), entry(2, tile=128), entry(3))
+    write(own, entry(1), entry(2), entry(4), entry(5))
+    found = json_of("cache", "diff", other)
+    [changed] = found["changed"]
+    assert (changed["first"]["sub_tactic"], changed["second"]["sub_tactic"]) == ("(128,)", "(64,)")
+    assert (found["same"], len(found["only_first"]), len(found["only_second"])) == (1, 1, 2)
+    assert "1 the same, 1 changed" in text_of("cache", "diff", other)
+
+
+def test_merge_prefers_timed_then_newer_and_is_idempotent(own, tmp_path):
+    write(own, entry(1, days_old=1), entry(2), entry(3, days_old=1), entry(4, latency_us=None))
+    other = write(
+        tmp_path / "other.jsonl",
+        entry(1, tile=8),
+        entry(2, tile=8, days_old=1),
+        entry(3, tile=8, latency_us=None),
+        entry(4, tile=8, days_old=1),
+    )
+    assert json_of("cache", "merge", other)["added"] == 2
+    assert listed() == [(1, "(8,)"), (2, "(64,)"), (3, "(64,)"), (4, "(8,)")]
+    assert json_of("cache", "merge", other)["added"] == 0
+
+
+def test_an_export_merges_elsewhere_unchanged(own, tmp_path, monkeypatch):
+    write(own, entry(1), entry(2, device="B200", version="7"))
+    before = json_of("cache", "list", "--device", "b200")["entries"]
+    assert json_of("cache", "export", tmp_path / "b200.jsonl", "--device", "b200")["exported"] == 1
+    monkeypatch.setenv("AUTOTUNE_MODEL_CACHE_DIR", str(tmp_path / "elsewhere"))
+    text_of("cache", "merge", tmp_path / "b200.jsonl")
+    assert json_of("cache", "list")["entries"] == before
+
+
+def test_prune_alone_drops_no_winner_and_no_line_of_another_release(own):
+    write(own, entry(1), entry(1, tile=8), entry(2))
+    own.write_bytes(own.read_bytes() + b'{"format": 2}\n{"form')
+    pruned = json_of("cache", "prune")
+    assert pruned == {"kept": 2, "removed": 0, "replaced": 1, "damaged": 1, "dry_run": False}
+    assert listed() == [(1, "(8,)"), (2, "(64,)")]
+    assert b'{"format": 2}\n' in own.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("filters", "left"),
+    [
+        (["--older-than", "30"], [1, 1]),
+        (["--older-than", "30", "--device", "B200"], [1, 1, 2]),
+        (["--superseded"], [3, 1, 2]),
+        (["--backend", "cutedsl"], []),
+        (["--backend", "cutedsl", "--dry-run"], [3, 1, 1, 2]),
+    ],
+)
+def test_prune_removes_what_matches_every_filter(own, filters, left):
+    old = entry(2, days_old=40), entry(3, days_old=40, device="B200")
+    write(own, entry(1), entry(1, version="2"), *old)
+    text_of("cache", "prune", *filters)
+    assert [m for m, _ in listed()] == left
+
+
+def test_an_older_winner_that_is_merged_in_supersedes_nothing(own, tmp_path):
+    write(own, entry(1, version="2"))
+    before = write(tmp_path / "before.jsonl", entry(1, version="2"))
+    text_of("cache", "merge", write(tmp_path / "old.jsonl", entry(1, tile=8, days_old=90)))
+    assert json_of("cache", "diff", before)["same"] == 1
+    assert json_of("cache", "prune", "--superseded")["removed"] == 1
+    assert listed() == [(1, "(64,)")]
+
+
+def test_one_bad_source_stops_a_merge_before_it_writes(own, tmp_path):
+    good = write(tmp_path / "good.jsonl", entry(1))
+    (tmp_path / "notes.txt").write_text("hello")
+    assert "notes.txt, line 1" in error_of("cache", "merge", good, tmp_path / "notes.txt")
+    assert "No such file" in error_of("cache", "merge", good, tmp_path / "missing")
+    assert not own.exists()
+
+
+def test_export_overwrites_neither_the_cache_nor_a_file_with_nothing(own, tmp_path):
+    earlier = write(tmp_path / "earlier.jsonl", entry(1))
+    assert "no winners" in error_of("cache", "export", earlier)
+    write(own, entry(1))
+    assert "the cache itself" in error_of("cache", "export", own)
+    assert listed(earlier) == listed() == [(1, "(64,)")]
