@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any, NoReturn, get_args
 
 import numpy as np
@@ -19,6 +20,7 @@ from autotune_model.cost_models.arrays import Ints, numbered
 from autotune_model.tactics.candidate import Candidate, TimingMode
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.kernel_launch import KernelLaunch, Signature
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
 
@@ -36,6 +38,9 @@ DEFAULTS: dict[str, Any] = {
     "output_dtype": "bfloat16",
     "groups": 1,
     "form": "",
+    "sizes": "",
+    "parameters": "",
+    "kernels": "",
     "timing_mode": "graph_cold",
     "family": "",
     "version": "",
@@ -45,9 +50,10 @@ SCHEMA = pa.schema(
     [
         *((name, pa.string()) for name in ("device", "op", "dtype", "output_dtype", "form")),
         *((name, pa.int64()) for name in ("m", "n", "k", "groups")),
+        ("sizes", pa.string()),
         *((name, pa.string()) for name in ("backend", "sub_tactic", "family", "version")),
         *((name, pa.int32()) for name in GEOMETRY_COLUMNS),
-        ("timing_mode", pa.string()),
+        *((name, pa.string()) for name in ("parameters", "kernels", "timing_mode")),
         ("latency_us", pa.float64()),
         ("samples_us", pa.list_(pa.float64())),
         ("compile_key", pa.string()),
@@ -56,21 +62,27 @@ SCHEMA = pa.schema(
     metadata={FORMAT_KEY: FORMAT_VERSION},
 )
 
-_MAY_BE_ZERO = FLAG_COLUMNS | {"list_position", "swizzle", "stages", "compile_s"}
+KERNEL_FIELDS = tuple(field.name for field in fields(KernelLaunch) if field.compare)
+_JSON_COLUMNS = {
+    "sizes": "a JSON object of whole numbers",
+    "parameters": "a JSON object of plain values",
+    "kernels": "a JSON list of kernels, each with a name",
+}
+_MAY_BE_ZERO = FLAG_COLUMNS | {"n", "k", "list_position", "swizzle", "stages", "compile_s"}
 
 
 def rows_of(measurements: Sequence[Measurement]) -> pa.Table:
     if not measurements:
         return pa.Table.from_batches([], SCHEMA)
     # Problems and candidates recur, so each is described once.
-    contests, contest_of_row = numbered(
+    conditions, conditions_of_row = numbered(
         (each.device_name, each.timing_mode, each.problem) for each in measurements
     )
     candidates, candidate_of_row = numbered(
         (each.candidate, repr(each.candidate.sub_tactic)) for each in measurements
     )
     parts = (
-        _typed([_contest_values(*each) for each in contests]).take(arrow_of(contest_of_row)),
+        _typed([_condition_values(*each) for each in conditions]).take(arrow_of(conditions_of_row)),
         _typed([_candidate_values(*each) for each in candidates]).take(arrow_of(candidate_of_row)),
         _typed([_timing_values(each) for each in measurements]),
     )
@@ -108,11 +120,12 @@ def _typed(rows: Sequence[Mapping[str, object]]) -> pa.Table:
         raise InputError(f"a measurement does not fit a perf table: {error}") from None
 
 
-def _contest_values(device_name: str, mode: TimingMode, problem: Problem) -> dict[str, object]:
+def _condition_values(device_name: str, mode: TimingMode, problem: Problem) -> dict[str, object]:
     return {
         "device": device_name,
         "timing_mode": mode,
         "form": ",".join(problem.form),
+        "sizes": json.dumps(dict(problem.sizes)) if problem.sizes else None,
         **{name: getattr(problem, name) for name in PROBLEM_COLUMNS},
     }
 
@@ -125,8 +138,52 @@ def _candidate_values(candidate: Candidate, sub_tactic_text: str) -> dict[str, o
         "family": candidate.family,
         "version": candidate.version,
         "compile_key": candidate.compile_key,
+        "parameters": json.dumps(dict(candidate.parameters)) if candidate.parameters else None,
+        "kernels": _signature_text(candidate.kernels) if candidate.kernels else None,
         **{name: None if value is None else int(value) for name, value in geometry.items()},
     }
+
+
+def _signature_text(kernels: Signature) -> str:
+    return json.dumps([{name: getattr(each, name) for name in KERNEL_FIELDS} for each in kernels])
+
+
+def named_values(text: str) -> tuple[tuple[str, Any], ...]:
+    """Of the ``sizes`` or ``parameters`` column."""
+    return tuple((name, _hashable(value)) for name, value in json.loads(text or "{}").items())
+
+
+@lru_cache(maxsize=1024)
+def signature(text: str) -> Signature:
+    """Of the ``kernels`` column."""
+    return tuple(
+        KernelLaunch(**{name: _hashable(kernel[name]) for name in KERNEL_FIELDS if name in kernel})
+        for kernel in json.loads(text or "[]")
+    )
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+def _is_sound_json(name: str, text: str) -> bool:
+    try:
+        if name == "kernels":
+            kernels = signature(text)
+            return all(
+                isinstance(each.name, str)
+                and _are_counts([*each.block, *each.cluster, each.shared_bytes, each.registers])
+                for each in kernels
+            )
+        values = named_values(text)
+        hash(values)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return False
+    return name == "parameters" or _are_counts([size for _, size in values])
+
+
+def _are_counts(values: Sequence[object]) -> bool:
+    return all(isinstance(value, int) and 0 <= value < 2**63 for value in values)
 
 
 def _timing_values(measurement: Measurement) -> dict[str, object]:
@@ -176,6 +233,10 @@ def _check_values(column: pa.ChunkedArray, name: str, source: str) -> None:
     if name == "timing_mode":
         for found in set(column.unique().to_pylist()) - {None, *get_args(TimingMode)}:
             refuse(found, " or ".join(get_args(TimingMode)))
+    if name in _JSON_COLUMNS:
+        for found in filter(None, column.unique().to_pylist()):
+            if not _is_sound_json(name, found):
+                refuse(found, _JSON_COLUMNS[name])
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         values = numpy_of(column.drop_null())
         may_be_zero = name in _MAY_BE_ZERO

@@ -26,13 +26,15 @@ MAX_FILE_BYTES = 2**30
 MAX_ROWS = 10_000_000
 SHIPPED_FOLDER = Path(__file__).parent / "data"
 
-_CONTEST_COLUMNS = ("device", "timing_mode", "form", *schema.PROBLEM_COLUMNS)
-_CANDIDATE_COLUMNS = ("backend", "sub_tactic", "family", "version", "compile_key")
+_CONDITION_COLUMNS = ("device", "timing_mode", "form", "sizes", *schema.PROBLEM_COLUMNS)
+_CANDIDATE_COLUMNS = (
+    *("backend", "sub_tactic", "family", "version", "compile_key", "parameters", "kernels"),
+)
 
 _Columns = dict[str, list[Any]]
 
 
-class Contest(NamedTuple):
+class Conditions(NamedTuple):
     """The conditions under which timings can be compared."""
 
     device_name: str
@@ -42,37 +44,37 @@ class Contest(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Checked rows. Contests and candidates are listed once each, in order of first appearance."""
+    """Checked rows. Conditions and candidates are listed once each, as they first appear."""
 
     rows: pa.Table
-    contests: Sequence[Contest]
+    conditions: Sequence[Conditions]
     candidates: Sequence[Candidate]
     sub_tactic_texts: Sequence[str]  # Of each candidate, as the file spells it.
-    contest_of_row: Ints
+    conditions_of_row: Ints
     candidate_of_row: Ints
     is_search_log: bool = False  # Its rows are the few that searches chose to time.
 
     def __len__(self) -> int:
-        return len(self.contest_of_row)
+        return len(self.conditions_of_row)
 
     @cached_property
     def latency_us(self) -> Floats:
         return schema.numpy_of(self.rows["latency_us"])
 
     def select(self, keep: Sequence[bool]) -> "Table":
-        """The rows of the contests for which ``keep`` is true."""
-        kept = np.flatnonzero(np.asarray(keep, dtype=bool)[self.contest_of_row])
+        """The rows of the conditions for which ``keep`` is true."""
+        kept = np.flatnonzero(np.asarray(keep, dtype=bool)[self.conditions_of_row])
         return _indexed(self.rows.take(schema.arrow_of(kept)))
 
     def measurement(self, row: int) -> Measurement:
-        contest = self.contests[self.contest_of_row[row]]
+        conditions = self.conditions[self.conditions_of_row[row]]
         return Measurement(
-            contest.device_name,
-            contest.problem,
+            conditions.device_name,
+            conditions.problem,
             self.candidates[self.candidate_of_row[row]],
             float(self.latency_us[row]),
             tuple(self._optional("samples_us", row) or ()),
-            contest.timing_mode,
+            conditions.timing_mode,
             self._optional("compile_s", row) or 0.0,
         )
 
@@ -154,15 +156,15 @@ _shipped = cache(read_table)
 
 
 def _indexed(rows: pa.Table) -> Table:
-    contest_of_row, contests = _distinct(rows, _CONTEST_COLUMNS)
+    conditions_of_row, conditions = _distinct(rows, _CONDITION_COLUMNS)
     described_by = (*_CANDIDATE_COLUMNS, *schema.GEOMETRY_COLUMNS)
     candidate_of_row, candidates = _distinct(rows, described_by)
     return Table(
         rows,
-        _contests(contests),
+        _conditions(conditions),
         _candidates(candidates, "compile_key" in rows.column_names),
         candidates["sub_tactic"],
-        contest_of_row,
+        conditions_of_row,
         candidate_of_row,
     )
 
@@ -196,10 +198,11 @@ def _numbered(column: pa.Array) -> tuple[Ints, int]:
     return schema.numpy_of(encoded.indices).astype(np.int64), len(encoded.dictionary)
 
 
-def _contests(columns: _Columns) -> list[Contest]:
+def _conditions(columns: _Columns) -> list[Conditions]:
     forms = [tuple(sorted(filter(None, text.split(",")))) for text in columns["form"]]
-    problems = map(Problem, *(columns[name] for name in schema.PROBLEM_COLUMNS), forms)
-    return list(map(Contest, columns["device"], columns["timing_mode"], problems))
+    sizes = map(schema.named_values, columns["sizes"])
+    problems = map(Problem, *(columns[name] for name in schema.PROBLEM_COLUMNS), forms, sizes)
+    return list(map(Conditions, columns["device"], columns["timing_mode"], problems))
 
 
 def _candidates(columns: _Columns, has_compile_keys: bool) -> list[Candidate]:
@@ -215,8 +218,9 @@ def _candidates(columns: _Columns, has_compile_keys: bool) -> list[Candidate]:
     for name in schema.FLAG_COLUMNS:
         columns[name] = [None if value is None else bool(value) for value in columns[name]]
     geometries = map(Geometry, *(columns[name] for name in schema.GEOMETRY_COLUMNS))
-    families, versions = columns["family"], columns["version"]
-    return list(map(Candidate, backends, sub_tactics, geometries, families, versions, compile_keys))
+    named = (backends, sub_tactics, geometries, columns["family"], columns["version"], compile_keys)
+    parameters = map(schema.named_values, columns["parameters"])
+    return list(map(Candidate, *named, parameters, map(schema.signature, columns["kernels"])))
 
 
 @lru_cache(maxsize=4096)  # Many candidates differ only in their geometry.

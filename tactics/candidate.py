@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.kernel_launch import Signature
 
 # A Python literal: ``ast.literal_eval(repr(sub_tactic))`` gives it back.
 SubTactic = Hashable
@@ -25,6 +26,9 @@ class Candidate:
     version: str = ""
     # Candidates with equal keys share one compile. None when there is nothing to compile.
     compile_key: str | None = None
+    # A config's named values, which are Python literals: (("BLOCK_M", 64), ("num_warps", 4)).
+    parameters: tuple[tuple[str, Hashable], ...] = ()
+    kernels: Signature = ()  # Empty where it cannot be captured, or has yet to be compiled.
 
     @property
     def tactic(self) -> Tactic:

@@ -5,16 +5,25 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, slots=True, order=True)
 class Problem:
-    """``out[m, n] = alpha * act[m, k] @ weight[n, k].T``. Tactics compete within one problem."""
+    """An op at given sizes. Tactics compete within one problem.
+
+    With ``n`` and ``k`` it is a GEMM, ``out[m, n] = alpha * act[m, k] @ weight[n, k].T``, and has
+    a roofline. Any other op has only ``m`` and ``sizes``.
+    """
 
     m: int  # Tokens: of one batch entry, or of all experts together.
-    n: int  # Output features.
-    k: int  # Input features, in elements.
+    n: int = 0  # Output features.
+    k: int = 0  # Input features, in elements.
     dtype: str = "nvfp4"  # Of the operands: "nvfp4", "w4a16_nvfp4" or "bfloat16".
     output_dtype: str = "bfloat16"
-    op: str = "gemm"  # Or "grouped_gemm".
+    op: str = "gemm"  # "grouped_gemm", or any name that a host or a user gives.
     groups: int = 1  # Batch entries of a "gemm", experts of a "grouped_gemm".
     form: tuple[str, ...] = ()  # Sorted options that change the work: "bias", "column_major".
+    sizes: tuple[tuple[str, int], ...] = ()  # Any others, by name.
+
+    @property
+    def is_gemm(self) -> bool:
+        return self.n > 0 and self.k > 0
 
 
 def layer_of(problem: Problem) -> Problem:
@@ -23,4 +32,6 @@ def layer_of(problem: Problem) -> Problem:
 
 
 def sizes_of(problem: Problem) -> str:
-    return f"M={problem.m}, N={problem.n}, K={problem.k}"
+    gemm_sizes = (("N", problem.n), ("K", problem.k)) if problem.is_gemm else ()
+    named = (("M", problem.m), *gemm_sizes, *problem.sizes)
+    return ", ".join(f"{name}={size}" for name, size in named)

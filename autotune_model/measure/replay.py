@@ -23,7 +23,7 @@ class Recording:
     """A sweep of one GPU in one timing mode. It remembers what its benches have compiled."""
 
     def __init__(self, sweep: Table) -> None:
-        conditions = {(contest.device_name, contest.timing_mode) for contest in sweep.contests}
+        conditions = {(contest.device_name, contest.timing_mode) for contest in sweep.conditions}
         if len(conditions) != 1:
             found = ", ".join(f"{name} ({mode})" for name, mode in sorted(conditions)) or "no rows"
             raise InputError(f"a sweep must hold one GPU in one timing mode, but has {found}")
@@ -33,8 +33,8 @@ class Recording:
         self.compiled: set[str] = set()
         self._rows: dict[Problem, dict[Tactic, int]] = {}
         tactics = [candidate.tactic for candidate in sweep.candidates]
-        of_contest = [self._rows.setdefault(contest.problem, {}) for contest in sweep.contests]
-        pairs = zip(sweep.contest_of_row.tolist(), sweep.candidate_of_row.tolist(), strict=True)
+        of_contest = [self._rows.setdefault(contest.problem, {}) for contest in sweep.conditions]
+        pairs = zip(sweep.conditions_of_row.tolist(), sweep.candidate_of_row.tolist(), strict=True)
         for row, (contest, candidate) in enumerate(pairs):
             of_contest[contest].setdefault(tactics[candidate], row)
 

@@ -183,6 +183,7 @@ def _problem(record: dict[str, Any]) -> Problem:
         op=_field(record, "op", str),
         groups=_field(record, "groups", int),
         form=_sorted_names(*_field(record, "form", list)),
+        sizes=tuple((str(name), int(size)) for name, size in record.get("sizes", ())),
     )
 
 

@@ -39,7 +39,7 @@ class WarmUp:
 
 
 def models(sweep: Table, tables_from: Table | None, seed: int = 0) -> Iterator[Model]:
-    shapes = sorted({(each.problem.n, each.problem.k) for each in sweep.contests})
+    shapes = sorted({(each.problem.n, each.problem.k) for each in sweep.conditions})
     Random(seed).shuffle(shapes)
     for first in range(0, len(shapes), SHAPES_PER_MODEL):
         own = shapes[first : first + SHAPES_PER_MODEL]
@@ -81,7 +81,7 @@ def score(warm_ups: Sequence[WarmUp]) -> dict[str, float]:
 
 def families(sweep: Table) -> dict[str, Table]:
     """Tactics compete only within one operand type and operator."""
-    names = [f"{each.problem.dtype} {each.problem.op}" for each in sweep.contests]
+    names = [f"{each.problem.dtype} {each.problem.op}" for each in sweep.conditions]
     return {name: sweep.select([each == name for each in names]) for name in sorted(set(names))}
 
 
@@ -116,4 +116,4 @@ def one_line(figures: dict[str, Any]) -> str:
 
 
 def _with_shapes(table: Table, shapes: Sequence[tuple[int, int]], is_among: bool) -> Table:
-    return table.select([((p.n, p.k) in shapes) == is_among for _, _, p in table.contests])
+    return table.select([((p.n, p.k) in shapes) == is_among for _, _, p in table.conditions])

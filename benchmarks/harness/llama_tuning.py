@@ -79,7 +79,7 @@ def files_without_llama(paths):
     with tempfile.TemporaryDirectory() as folder:
         copies = []
         for table in map(read_table, paths):
-            keep = [(each.problem.n, each.problem.k) not in shapes for each in table.contests]
+            keep = [(each.problem.n, each.problem.k) not in shapes for each in table.conditions]
             if any(keep):
                 copies.append(Path(folder) / f"{len(copies)}.parquet")
                 write_rows(copies[-1], table.select(keep).rows)

@@ -35,9 +35,9 @@ from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import read_table, shipped_tables
 from autotune_model.tactics.known_devices import known_device
 tables = [read_table(path) for path in sys.argv[1:]] or shipped_tables("h100")
-table = next(each for each in tables if each.contests[0].problem.op == "gemm")
-rivals = [table.candidates[i] for i in table.candidate_of_row[table.contest_of_row == 0]]
-Predictor(known_device("h100"), tables).rank(table.contests[0].problem, rivals)
+table = next(each for each in tables if each.conditions[0].problem.op == "gemm")
+rivals = [table.candidates[i] for i in table.candidate_of_row[table.conditions_of_row == 0]]
+Predictor(known_device("h100"), tables).rank(table.conditions[0].problem, rivals)
 seconds = time.perf_counter() - started_s
 peak_kib = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
 print(json.dumps({"rows": sum(map(len, tables)), "seconds": seconds, "mib": int(peak_kib) / 1024}))

@@ -49,8 +49,8 @@ def with_column(table: Table, name: str, values: Any) -> Table:
 def inverted(table: Table) -> Table:
     """Each problem's latencies in reverse order: the fastest tactic becomes the slowest."""
     latency_us = table.latency_us.copy()
-    for contest in range(len(table.contests)):
-        rows = np.flatnonzero(table.contest_of_row == contest)
+    for contest in range(len(table.conditions)):
+        rows = np.flatnonzero(table.conditions_of_row == contest)
         rows = rows[np.argsort(latency_us[rows])]
         latency_us[rows] = latency_us[rows[::-1]]
     return with_column(table, "latency_us", latency_us)

@@ -90,7 +90,7 @@ class _BestOnAverage:
                 for each in others.candidates(problem):
                     gap = math.log1p(others.regret(problem, each))
                     gaps[_octave(problem)][each.tactic].append(gap)
-            for _, _, problem in model.sweep.contests:
+            for _, _, problem in model.sweep.conditions:
                 of_tactics = gaps[_octave(problem)].items()
                 self._means[problem] = {key: statistics.fmean(each) for key, each in of_tactics}
 

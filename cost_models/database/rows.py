@@ -102,12 +102,12 @@ def read_any(path: Path) -> Iterator[tuple[TableKey, pa.Table]]:
 
 def fastest_tactics(table: Table) -> Iterator[tuple[TableKey, pa.Table]]:
     """An operator's latency is its fastest tactic's, timed as it is served, in its plain form."""
-    pairs = table.contest_of_row * len(table.candidates) + table.candidate_of_row
+    pairs = table.conditions_of_row * len(table.candidates) + table.candidate_of_row
     first_rows = np.sort(np.unique(pairs, return_index=True)[1])
     by_speed = first_rows[np.argsort(table.latency_us[first_rows], kind="stable")]
-    fastest = by_speed[np.unique(table.contest_of_row[by_speed], return_index=True)[1]]
+    fastest = by_speed[np.unique(table.conditions_of_row[by_speed], return_index=True)[1]]
     found: dict[TableKey, list[dict[str, object]]] = {}
-    for (device_name, timing_mode, problem), row in zip(table.contests, fastest, strict=True):
+    for (device_name, timing_mode, problem), row in zip(table.conditions, fastest, strict=True):
         is_batched = problem.op == "gemm" and problem.groups > 1
         if timing_mode != "graph_cold" or problem.form or is_batched:
             continue

@@ -100,20 +100,20 @@ class TableSources:
         return known_device(origin.device_name) or self._device
 
     def _add(self, table: Table, like: Problem) -> None:
-        is_alike = [(p.op, p.dtype) == (like.op, like.dtype) for _, _, p in table.contests]
+        is_alike = [(p.op, p.dtype) == (like.op, like.dtype) for _, _, p in table.conditions]
         if not any(is_alike):
             return
-        rows = np.flatnonzero(np.array(is_alike)[table.contest_of_row])
-        contest, latency_us = table.contest_of_row[rows], table.latency_us[rows]
+        rows = np.flatnonzero(np.array(is_alike)[table.conditions_of_row])
+        contest, latency_us = table.conditions_of_row[rows], table.latency_us[rows]
         best_us = np.full(len(is_alike), np.inf)
         np.minimum.at(best_us, contest, latency_us)
         gap = np.log(latency_us / best_us[contest])
 
         least = SWEPT_ROWS_IN_SEARCH_LOG if table.is_search_log else SWEPT_ROWS
-        is_swept = (np.bincount(table.contest_of_row) >= least).tolist()
+        is_swept = (np.bincount(table.conditions_of_row) >= least).tolist()
         conditions, condition = numbered(
             (each.device_name, each.timing_mode, swept)
-            for each, swept in zip(table.contests, is_swept, strict=True)
+            for each, swept in zip(table.conditions, is_swept, strict=True)
         )
         families, family = numbered(map(family_of, table.candidates))
         part = condition[contest] * len(families) + family[table.candidate_of_row[rows]]
@@ -129,10 +129,10 @@ class TableSources:
         columns = []
         for table, rows, gap in self._parts[origin]:
             used, renumbered = np.unique(table.candidate_of_row[rows], return_inverse=True)
-            problem_of_row = table.contest_of_row[rows] + len(problems)
+            problem_of_row = table.conditions_of_row[rows] + len(problems)
             log_latency = np.log(table.latency_us[rows])
             columns.append((problem_of_row, renumbered + len(candidates), log_latency, gap))
-            problems += [contest.problem for contest in table.contests]
+            problems += [contest.problem for contest in table.conditions]
             candidates += [table.candidates[number] for number in used]
         joined = map(np.concatenate, zip(*columns, strict=True))
         return TableRows(self._device_of(origin), roofline.size_rows(problems), candidates, *joined)

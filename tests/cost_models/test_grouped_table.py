@@ -27,5 +27,5 @@ def test_the_table_describes_the_tactics_that_the_runner_lists():
 
 
 def grouped_rows():
-    grouped = [t for t in shipped_tables() if t.contests[0].problem.op == "grouped_gemm"]
+    grouped = [t for t in shipped_tables() if t.conditions[0].problem.op == "grouped_gemm"]
     return [row for table in grouped for row in table]

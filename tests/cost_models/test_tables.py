@@ -8,9 +8,10 @@ import pytest
 
 from autotune_model.cost_models import tables
 from autotune_model.cost_models.table_schema import FORMAT_KEY
-from autotune_model.cost_models.tables import read_table, write_table
+from autotune_model.cost_models.tables import read_table, table_from_rows, table_of, write_table
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.kernel_launch import KernelLaunch
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
 from tests.recorded import BF16, sweep, tiled
@@ -144,3 +145,28 @@ def test_a_million_rows_take_memory_in_proportion(path):
         return peak / rows
 
     assert peak_bytes_a_row(35) <= peak_bytes_a_row(3) < 200
+
+
+def test_any_op_keeps_its_sizes_parameters_and_kernels(tmp_path):
+    kernel = KernelLaunch("_Z4gemmILi64EE", (128, 1, 1), (2, 1, 1), 4096, 168)
+    parameters = (("BLOCK", 64), ("order", (1, 0)), ("mode", "tma"), ("even", True))
+    candidate = Candidate("mine", 3, parameters=parameters, kernels=(kernel, kernel))
+    problem = Problem(16, op="attention", sizes=(("heads", 8), ("depth", 128)))
+    written = Measurement("a card", problem, candidate, 5.0, (5.0,))
+    write_table(tmp_path / "table.parquet", [written])
+    assert list(read_table(tmp_path / "table.parquet")) == [written]
+
+
+@pytest.mark.parametrize(
+    ("column", "text"),
+    [
+        *(("sizes", text) for text in ("{", "[1]", '{"heads": 1.5}')),
+        ("parameters", '{"a": {}}'),
+        *(("kernels", text) for text in ("[{}]", '[{"name": 1}]', '[{"name": "k", "block": 3}]')),
+    ],
+)
+def test_a_bad_description_is_refused_by_column(column, text):
+    rows = table_of([Measurement("a card", Problem(1, 1, 1), Candidate("mine", 0), 5.0)]).rows
+    rows = rows.drop_columns(column).append_column(column, pa.array([text]))
+    with pytest.raises(InputError, match=f"row 1: {column} must be a JSON"):
+        table_from_rows(rows, "table")

@@ -50,7 +50,7 @@ def run(args: Namespace) -> Report:
 def tables_without_llama(device_name: str) -> list[Table]:
     shapes = {(layer.problem.n, layer.problem.k) for layer in LLAMA_8B}
     return [
-        table.select([(each.problem.n, each.problem.k) not in shapes for each in table.contests])
+        table.select([(each.problem.n, each.problem.k) not in shapes for each in table.conditions])
         for table in shipped_tables(device_name)
     ]
 
@@ -68,7 +68,7 @@ def _recording() -> Recording:
     for table in shipped_tables(RECORDED_GPU):
         wanted = [
             contest.device_name == RECORDED_GPU and layer_of(contest.problem) in layers
-            for contest in table.contests
+            for contest in table.conditions
         ]
         if any(wanted):
             return Recording(table.select(wanted))

@@ -55,8 +55,8 @@ def rival_curves(recording: Recording) -> dict[str, list[dict[str, float]]]:
 
 
 def _problems_in(tables: Sequence[Table], recording: Recording) -> int:
-    tabled = {contest for table in tables for contest in table.contests}
-    return len(tabled.intersection(recording.sweep.contests))
+    tabled = {contest for table in tables for contest in table.conditions}
+    return len(tabled.intersection(recording.sweep.conditions))
 
 
 def _text(device_name: str, summary: dict[str, Any]) -> str:

@@ -11,9 +11,9 @@ from tests.command_line import error_of, json_of, text_of
 from tests.recorded import BF16, models
 
 MODEL = models(BF16)[0]
-SHAPE = MODEL.sweep.contests[0].problem
+SHAPE = MODEL.sweep.conditions[0].problem
 ONE_SHAPE = MODEL.sweep.select(
-    [(p.n, p.k) == (SHAPE.n, SHAPE.k) for _, _, p in MODEL.sweep.contests]
+    [(p.n, p.k) == (SHAPE.n, SHAPE.k) for _, _, p in MODEL.sweep.conditions]
 )
 SIZES = ("--m", 64, "--n", SHAPE.n, "--k", SHAPE.k)
 
@@ -35,7 +35,7 @@ def test_tactics_are_named_as_the_file_spells_them_and_regret_is_the_files(saved
     spelled = [text.replace(" ", "") for text in ONE_SHAPE.rows["sub_tactic"].to_pylist()]
     sweep = with_column(ONE_SHAPE, "sub_tactic", spelled)
     result = json_of("evaluate", saved(sweep.rows), "--no-tables")
-    assert [each["m"] for each in result["problems"]] == sorted(p.m for _, _, p in sweep.contests)
+    assert [each["m"] for each in result["problems"]] == sorted(p.m for _, _, p in sweep.conditions)
     for problem in result["problems"]:
         rows = [row for row in sweep.rows.to_pylist() if row["m"] == problem["m"]]
         latency_us = {(row["backend"], row["sub_tactic"]): row["latency_us"] for row in rows}

@@ -11,6 +11,9 @@ from autotune_model.tuning.tuner import Options, Tuner
 from tests.autotune_model.tuning.toy_rigs import FaultyRig
 
 
+pytestmark = pytest.mark.usefixtures("cache_dir")
+
+
 def test_a_crash_a_hang_and_a_ruined_context_each_cost_one_restart_and_are_remembered():
     recording = FaultyRig({}).recording
     problems = recording.problems()[:2]

@@ -62,7 +62,7 @@ def test_a_tactic_is_left_out_of_a_gap_only_if_hopeless_on_both_sides():
 def test_token_counts_compared_together_are_predicted_as_if_alone():
     model = next(iter(models(TRITON)))
     predictor = Predictor(H100, model.tables)
-    problems = [replace(model.sweep.contests[0].problem, m=m) for m in (160, 192, 224)]
+    problems = [replace(model.sweep.conditions[0].problem, m=m) for m in (160, 192, 224)]
     candidates = model.sweep.candidates
     alone = [predictor.belief(each, candidates).cautious_mean for each in problems]
     np.testing.assert_allclose(predictor.compare(problems, candidates), alone, atol=1e-6)

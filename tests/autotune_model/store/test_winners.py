@@ -68,7 +68,8 @@ def test_any_winner_comes_back_as_saved(tmp_path_factory, problem, sub_tactic, l
 @pytest.mark.parametrize("name", [field.name for field in fields(Problem)])
 def test_every_field_of_the_problem_is_in_the_key(tmp_path, name):
     value = getattr(PROBLEM, name)
-    other = replace(WINNER, problem=replace(PROBLEM, **{name: value * 2 or ("bias",)}))
+    changed = {"form": ("bias",), "sizes": (("heads", 8),)}.get(name, value * 2)
+    other = replace(WINNER, problem=replace(PROBLEM, **{name: changed}))
     cache = open_cache(tmp_path)
     cache.save(WINNER)
     cache.save(other)

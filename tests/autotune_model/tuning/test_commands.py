@@ -184,7 +184,7 @@ def test_warmup_with_no_gpu_says_so_in_one_line(model):
 def test_the_demos_replay_is_labelled_blind_to_its_shapes_and_unsaved(cache_dir):
     sizes = {(layer.problem.n, layer.problem.k) for layer in demo.LLAMA_8B}
     tables = demo.tables_without_llama(demo.RECORDED_GPU)
-    seen = {(p.n, p.k) for table in tables for _, _, p in table.contests}
+    seen = {(p.n, p.k) for table in tables for _, _, p in table.conditions}
     assert seen
     assert not seen & sizes
     assert text_of("demo", "--replay").startswith("REPLAY")

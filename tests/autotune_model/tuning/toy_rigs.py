@@ -25,17 +25,17 @@ MAX_TOKENS = 8
 def small_sweep(shape_count=3, max_tokens=MAX_TOKENS):
     """The 4-bit family, relabelled as the op's own dtype."""
     table = read_table(SWEEP)
-    shapes = list(dict.fromkeys((c.problem.n, c.problem.k) for c in table.contests))[:shape_count]
+    shapes = list(dict.fromkeys((c.problem.n, c.problem.k) for c in table.conditions))[:shape_count]
     wanted = [
         (problem.n, problem.k) in shapes and problem.m <= max_tokens and "nvfp4" in problem.dtype
-        for problem in (contest.problem for contest in table.contests)
+        for problem in (contest.problem for contest in table.conditions)
     ]
     rows = table.select(wanted)
     return table_of([replace(row, problem=replace(row.problem, dtype="nvfp4")) for row in rows])
 
 
 def write_shapes(path, table):
-    shapes = dict.fromkeys((contest.problem.n, contest.problem.k) for contest in table.contests)
+    shapes = dict.fromkeys((contest.problem.n, contest.problem.k) for contest in table.conditions)
     path.write_text("n,k\n" + "".join(f"{n},{k}\n" for n, k in shapes))
     return str(path)
 
@@ -75,7 +75,7 @@ class FaultyRig(RecordedRig):
 
 if __name__ == "__main__":
     # One rank of the real command line, on a noisy recording. FAULT applies to its last bucket.
-    last_buckets = [c.problem for c in small_sweep().contests if c.problem.m == MAX_TOKENS]
+    last_buckets = [c.problem for c in small_sweep().conditions if c.problem.m == MAX_TOKENS]
     rig = FaultyRig(dict.fromkeys(last_buckets, os.environ.get("FAULT")), noise=0.1)
     gpu_job.IsolatedRig = lambda make_rig: rig
     with closing(rig):
