@@ -1,0 +1,1 @@
+"""Ordinary Triton kernels of different kinds, standing in for the kernels that users bring."""
