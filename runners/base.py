@@ -19,6 +19,7 @@ from autotune_model.tactics.problem import Problem
 # Called as launch(act_fp4, weight, act_sf, weight_scale, alpha, bias, out), with validated
 # operands and their device current. It fills ``out``, and never synchronises.
 Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
+AnyLaunch = Callable[..., None]  # Of any op, whose arguments may differ from those.
 
 # Decoded operands of one call may take this much memory. Past it, work in slabs or decline.
 MAX_SCRATCH_BYTES = 512 << 20

@@ -1,5 +1,6 @@
 """Quantising activations on the GPU."""
 
+import logging
 from functools import cache
 
 import torch
@@ -10,6 +11,9 @@ from autotune_model.runners.compile.kernel_cache import Kernel, kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import empty_strided, live_device, raw_stream
 from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, OUTPUT_DTYPES
+from autotune_model.tactics.errors import TacticFailedError
+
+logger = logging.getLogger(__name__)
 
 _SCAN_CTAS = 128  # At most. Each leaves one maximum, and about one for each SM is enough.
 
@@ -40,8 +44,11 @@ def quantize_dynamic_on_gpu(
 
 
 def ready_quantizer(index: int, dtype_name: str) -> None:
-    """Compile and load the kernel now. Raises TacticFailedError."""
-    _kernel(index, OUTPUT_DTYPES[dtype_name])
+    """Compile and load the kernel now."""
+    try:
+        _kernel(index, OUTPUT_DTYPES[dtype_name])
+    except TacticFailedError as error:  # The GEMMs still serve operands quantised elsewhere.
+        logger.warning("nvfp4_quantize cannot run: %s", error)
 
 
 def _launch(

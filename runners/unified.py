@@ -13,11 +13,13 @@ from autotune_model.runners import first_use
 from autotune_model.runners.base import DEFAULT_TACTIC, Launch, Runner, UnsupportedError
 from autotune_model.runners.compile.kernel_cache import KernelCache, kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
+from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate, SubTactic, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm
 from autotune_model.tactics.problem import Problem, layer_of, sizes_of
+from autotune_model.tactics.setup import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +109,13 @@ class UnifiedRunner(Runner):
         runner, inner = self._split(sub_tactic)
         return runner.kernels(problem, device, inner)
 
+    def is_compiled(self, problem: Problem, device: Device, tactic: Tactic) -> bool:
+        return all(map(kernel_cache().is_compiled, self.kernels(problem, device, tactic)))
+
+    def compile_ahead(self, problem: Problem, device: Device, tactic: Tactic) -> None:
+        with suppress(UnsupportedError):
+            kernel_cache().compile_ahead(self.kernels(problem, device, tactic))
+
     def all_kernels(
         self, arch: str, output_dtype: str, grouped_forms: Sequence[GroupedForm] = ()
     ) -> Iterable[tuple[Tactic, KernelSpec]]:
@@ -124,6 +133,10 @@ class UnifiedRunner(Runner):
             with suppress(UnsupportedError):
                 versions[backend] = backend_runner(backend).version(device)
         return versions
+
+    def setup(self, device: Device) -> Setup:
+        allowed = tuple(sorted(self.allowed_backends))
+        return Setup(device, settings.timing_mode(), allowed, self.versions(device))
 
     def unique_id(self) -> Hashable:
         return (str(self.output_dtype), self.allowed_backends)

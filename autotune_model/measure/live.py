@@ -1,6 +1,5 @@
-"""The rig that runs tactics on a GPU of this process."""
+"""Runs and times tactics on a GPU of this process."""
 
-import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,26 +10,17 @@ from typing import Any
 import torch
 
 from autotune_model import timing
-from autotune_model.measure.rig import (
-    GpuLostError,
-    Listing,
-    NoRoomError,
-    ShortOfMemoryError,
-)
-from autotune_model.measure.workloads import WORKLOADS, AnyLaunch, Workload
-from autotune_model.runners.base import UnsupportedError
-from autotune_model.runners.compile.kernel_cache import kernel_cache
+from autotune_model.measure.gpu import GpuLostError, NoRoomError, ShortOfMemoryError
+from autotune_model.measure.workloads import WORKLOADS, Workload
+from autotune_model.runners.base import AnyLaunch, UnsupportedError
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.quantize import ready_quantizer
 from autotune_model.runners.unified import UnifiedRunner
-from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem, layer_of, sizes_of
 from autotune_model.tactics.setup import Setup
-
-logger = logging.getLogger(__name__)
 
 # On an H100 a sample takes about 4 us more than its launches, so they are repeated to fill this.
 SAMPLE_US = 120.0
@@ -63,69 +53,31 @@ class _Stage:
     samplers: dict[Tactic, timing.Sampler] = field(default_factory=dict)
 
 
-class LiveRig:
+class LiveGpu:
     """It holds one layer's operands at a time, until ``close``, after which it can go on."""
 
-    def __init__(self, gpu: torch.device, allowed_backends: str | None = None) -> None:
-        self.runner = UnifiedRunner(allowed_backends=allowed_backends)
-        self.device = live_device(gpu.index)
+    def __init__(self, gpu: torch.device, setup: Setup) -> None:
+        self.setup = setup
+        self.runner = UnifiedRunner(allowed_backends=setup.allowed_backends)
+        self.has_run: set[Hashable] = set()
         self._gpu = gpu
-        self._timing_mode = settings.timing_mode()
         self._compiled_keys: dict[Problem, set[str]] = {}  # By layer.
-        self._has_run: set[Hashable] = set()
         self._launches: dict[tuple[Problem, Tactic], AnyLaunch] = {}
         self._timer: timing.Timer | None = None
         self._layer: _Layer | None = None
         self._stage: _Stage | None = None
 
-    def facts(self) -> Setup:
-        allowed = tuple(sorted(self.runner.allowed_backends))
-        return Setup(self.device, self._timing_mode, allowed, self.runner.versions(self.device))
-
-    def listing(self, problem: Problem) -> Listing:
+    def candidates(self, problem: Problem) -> Sequence[Candidate]:
         try:
-            candidates = self.runner.candidates(problem, self.device)
+            return self.runner.candidates(problem, self.setup.device)
         except UnsupportedError as error:
             raise InputError(str(error)) from None
-        compiled = self._compiled_keys.setdefault(layer_of(problem), set())
-        for key, candidate in {each.compile_key: each for each in candidates}.items():
-            if key and key not in compiled and self.is_compiled(problem, candidate):
-                compiled.add(key)
-        return Listing(candidates, frozenset(compiled))
 
-    def is_compiled(self, problem: Problem, candidate: Candidate) -> bool:
-        specs = self.runner.kernels(problem, self.device, candidate.tactic)
-        return all(map(kernel_cache().is_compiled, specs))
-
-    def compile_ahead(self, problem: Problem, tactics: Sequence[Tactic]) -> None:
-        for tactic in tactics:
-            with suppress(UnsupportedError):
-                kernel_cache().compile_ahead(self.runner.kernels(problem, self.device, tactic))
-
-    def prepare(self, problem: Problem, tactic: Tactic) -> None:
-        with self._blaming(tactic):
-            self._launch(problem, tactic)
+    def bench(self, problem: Problem) -> "LiveBench":
+        return LiveBench(self, problem, self._compiled_keys.setdefault(layer_of(problem), set()))
 
     def prepare_quantizer(self, dtype_name: str) -> None:
-        try:
-            ready_quantizer(self._gpu.index, dtype_name)
-        except TacticFailedError as error:  # The GEMMs still serve operands quantised elsewhere.
-            logger.warning("nvfp4_quantize cannot run: %s", error)
-
-    def measure(self, problem: Problem, tactic: Tactic, best_us: float | None) -> Sequence[float]:
-        with suppress(ShortOfMemoryError):
-            return self._samples_us(problem, tactic, best_us)
-        self.close()  # During a capture, torch cannot take back the memory that it has cached.
-        return self._samples_us(problem, tactic, best_us)
-
-    def check(self, problem: Problem, tactic: Tactic) -> bool:
-        if self._is_right(problem, tactic):
-            return True
-        # Some tactic may have written over the operands. If it was this one, it fails the second.
-        self.close()
-        is_right = self._is_right(problem, tactic) and self._is_right(problem, tactic)
-        self.close()
-        return is_right
+        ready_quantizer(self._gpu.index, dtype_name)
 
     def close(self) -> None:
         has_run = self._timer is not None
@@ -134,60 +86,22 @@ class LiveRig:
         if has_run:  # Frameworks size their KV cache by what the driver says is free.
             torch.cuda.empty_cache()
 
-    def _samples_us(self, problem: Problem, tactic: Tactic, best_us: float | None) -> list[float]:
-        timer, stage = self._set_stage(problem)
-        with self._blaming(tactic):
-            is_new = tactic not in stage.samplers
-            if is_new:
-                stage.samplers[tactic] = timer.sampler(self._calls(stage, tactic))
-            sample = stage.samplers[tactic]
-            first_us = sample()
-            if is_new and first_us < LONG_LAUNCH_US:
-                first_us = sample()
-            fastest_us = stage.layer.fastest_us
-            fastest_us[problem.m] = min(first_us, fastest_us.get(problem.m, math.inf))
-            if best_us is not None and first_us > CLEAR_LOSS * best_us:
-                return [first_us]
-            samples_us = [first_us, sample()]
-            if first_us < LONG_LAUNCH_US and max(samples_us) > AGREEMENT * min(samples_us):
-                samples_us.append(sample())
-            return samples_us
-
-    def _is_right(self, problem: Problem, tactic: Tactic) -> bool:
-        _, stage = self._set_stage(problem)
-        with self._blaming(tactic):
-            return stage.checker(self._launch(problem, tactic))
-
-    def _launch(self, problem: Problem, tactic: Tactic) -> AnyLaunch:
+    def launch(self, problem: Problem, tactic: Tactic) -> AnyLaunch:
         if (problem, tactic) not in self._launches:
-            self._launches[problem, tactic] = self.runner.bind(problem, self.device, tactic)
+            self._launches[problem, tactic] = self.runner.bind(problem, self.setup.device, tactic)
         return self._launches[problem, tactic]
 
-    def _calls(self, stage: _Stage, tactic: Tactic) -> list[timing.Call]:
-        launch = self._launch(stage.problem, tactic)
-        act, _, act_scales, _, *rest = stage.arguments
-        calls: list[timing.Call] = [
-            partial(launch, act, weight, act_scales, weight_scales, *rest)
-            for weight, weight_scales in stage.rotation
-        ]
-        # A first launch loads code and creates handles, which a capture may not allow.
-        first_use = (layer_of(stage.problem), tactic)
-        if first_use not in self._has_run:
-            calls[0]()
-            self._has_run.add(first_use)
-        return calls
-
-    def _set_stage(self, problem: Problem) -> tuple[timing.Timer, _Stage]:
+    def set_stage(self, problem: Problem) -> tuple[timing.Timer, _Stage]:
         if self._timer is None or self._stage is None or self._stage.problem != problem:
             self._stage = None
             self._launches = {key: it for key, it in self._launches.items() if key[0] == problem}
             with self._making_room(problem):
-                self._timer = self._timer or timing.Timer(self._timing_mode)
+                self._timer = self._timer or timing.Timer(self.setup.timing_mode)
                 if self._layer is None or self._layer.problem != layer_of(problem):
                     self._layer = None  # Free the last layer's weights first.
                     workload = WORKLOADS[problem.op](layer_of(problem), self._gpu)
                     self._layer = _Layer(layer_of(problem), workload)
-                self._stage = _stage_for(problem, self._layer, self.device)
+                self._stage = _stage_for(problem, self._layer, self.setup.device)
         return self._timer, self._stage
 
     @contextmanager
@@ -200,7 +114,7 @@ class LiveRig:
             raise NoRoomError(f"too little GPU memory to time {sizes_of(problem)}") from None
 
     @contextmanager
-    def _blaming(self, tactic: Tactic) -> Iterator[None]:
+    def blaming(self, tactic: Tactic) -> Iterator[None]:
         with torch.cuda.device(self._gpu.index):
             try:
                 yield
@@ -214,14 +128,97 @@ class LiveRig:
                 raise TacticFailedError(f"{tactic}: {cause}") from error
 
 
-def numbered_gpu_rig(local_rank: int, allowed_backends: str | None) -> LiveRig:
-    """The rig of a process that has a GPU to itself."""
+class LiveBench:
+    def __init__(self, gpu: LiveGpu, problem: Problem, compiled_keys: set[str]) -> None:
+        self.problem = problem
+        self._gpu = gpu
+        self._compiled_keys = compiled_keys
+        self._asked_keys: set[str] = set()  # Each asking reads the disk.
+
+    def is_compiled(self, candidate: Candidate) -> bool:
+        key = candidate.compile_key
+        if key is None or key in self._compiled_keys:
+            return True
+        if key not in self._asked_keys:
+            self._asked_keys.add(key)
+            if self._gpu.runner.is_compiled(self.problem, self._gpu.setup.device, candidate.tactic):
+                self._compiled_keys.add(key)
+        return key in self._compiled_keys
+
+    def compile_ahead(self, candidates: Sequence[Candidate]) -> None:
+        for each in candidates:
+            self._gpu.runner.compile_ahead(self.problem, self._gpu.setup.device, each.tactic)
+
+    def prepare(self, candidate: Candidate) -> None:
+        with self._gpu.blaming(candidate.tactic):
+            self._gpu.launch(self.problem, candidate.tactic)
+        if candidate.compile_key is not None:
+            self._compiled_keys.add(candidate.compile_key)
+
+    def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
+        with suppress(ShortOfMemoryError):
+            return self._samples_us(candidate.tactic, best_us)
+        self._gpu.close()  # During a capture, torch cannot take back the memory that it has cached.
+        return self._samples_us(candidate.tactic, best_us)
+
+    def check(self, candidate: Candidate) -> bool:
+        tactic = candidate.tactic
+        if self._is_right(tactic):
+            return True
+        # Some tactic may have written over the operands. If it was this one, it fails the second.
+        self._gpu.close()
+        is_right = self._is_right(tactic) and self._is_right(tactic)
+        self._gpu.close()
+        return is_right
+
+    def _samples_us(self, tactic: Tactic, best_us: float | None) -> list[float]:
+        timer, stage = self._gpu.set_stage(self.problem)
+        with self._gpu.blaming(tactic):
+            is_new = tactic not in stage.samplers
+            if is_new:
+                stage.samplers[tactic] = timer.sampler(self._calls(stage, tactic))
+            sample = stage.samplers[tactic]
+            first_us = sample()
+            if is_new and first_us < LONG_LAUNCH_US:
+                first_us = sample()
+            fastest_us = stage.layer.fastest_us
+            fastest_us[self.problem.m] = min(first_us, fastest_us.get(self.problem.m, math.inf))
+            if best_us is not None and first_us > CLEAR_LOSS * best_us:
+                return [first_us]
+            samples_us = [first_us, sample()]
+            if first_us < LONG_LAUNCH_US and max(samples_us) > AGREEMENT * min(samples_us):
+                samples_us.append(sample())
+            return samples_us
+
+    def _is_right(self, tactic: Tactic) -> bool:
+        _, stage = self._gpu.set_stage(self.problem)
+        with self._gpu.blaming(tactic):
+            return stage.checker(self._gpu.launch(self.problem, tactic))
+
+    def _calls(self, stage: _Stage, tactic: Tactic) -> list[timing.Call]:
+        launch = self._gpu.launch(stage.problem, tactic)
+        act, _, act_scales, _, *rest = stage.arguments
+        calls: list[timing.Call] = [
+            partial(launch, act, weight, act_scales, weight_scales, *rest)
+            for weight, weight_scales in stage.rotation
+        ]
+        # A first launch loads code and creates handles, which a capture may not allow.
+        first_use = (layer_of(stage.problem), tactic)
+        if first_use not in self._gpu.has_run:
+            calls[0]()
+            self._gpu.has_run.add(first_use)
+        return calls
+
+
+def numbered_gpu(local_rank: int, allowed_backends: str | None) -> LiveGpu:
+    """For a process that has a GPU to itself."""
     if not torch.cuda.is_available():
         raise InputError("this needs a CUDA GPU, and torch finds none")
     if local_rank >= (count := torch.cuda.device_count()):
         raise InputError(f"rank {local_rank} has no GPU of its own: this machine has {count}")
     torch.cuda.set_device(local_rank)
-    return LiveRig(torch.device("cuda", local_rank), allowed_backends)
+    setup = UnifiedRunner(allowed_backends=allowed_backends).setup(live_device(local_rank))
+    return LiveGpu(torch.device("cuda", local_rank), setup)
 
 
 def _context_works(gpu: torch.device) -> bool:

@@ -15,6 +15,7 @@ from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.known_devices import KNOWN_DEVICES, known_device
 from autotune_model.tactics.problem import Problem, layer_of
+from autotune_model.tactics.setup import Setup
 
 logger = logging.getLogger(__name__)
 
@@ -23,20 +24,22 @@ class Recording:
     """A sweep of one GPU in one timing mode. It remembers what its benches have compiled."""
 
     def __init__(self, sweep: Table) -> None:
-        conditions = {(contest.device_name, contest.timing_mode) for contest in sweep.conditions}
-        if len(conditions) != 1:
-            found = ", ".join(f"{name} ({mode})" for name, mode in sorted(conditions)) or "no rows"
+        gpus = {(each.device_name, each.timing_mode) for each in sweep.conditions}
+        if len(gpus) != 1:
+            found = ", ".join(f"{name} ({mode})" for name, mode in sorted(gpus)) or "no rows"
             raise InputError(f"a sweep must hold one GPU in one timing mode, but has {found}")
         self.sweep = sweep
-        device_name, self.timing_mode = conditions.pop()
+        device_name, self.timing_mode = gpus.pop()
         self.device = recorded_device(device_name)
+        versions = {each.backend: each.version for each in sweep.candidates}
+        self.setup = Setup(self.device, self.timing_mode, tuple(sorted(versions)), versions)
         self.compiled: set[str] = set()
         self._rows: dict[Problem, dict[Tactic, int]] = {}
         tactics = [candidate.tactic for candidate in sweep.candidates]
-        of_contest = [self._rows.setdefault(contest.problem, {}) for contest in sweep.conditions]
+        of_conditions = [self._rows.setdefault(each.problem, {}) for each in sweep.conditions]
         pairs = zip(sweep.conditions_of_row.tolist(), sweep.candidate_of_row.tolist(), strict=True)
-        for row, (contest, candidate) in enumerate(pairs):
-            of_contest[contest].setdefault(tactics[candidate], row)
+        for row, (conditions, candidate) in enumerate(pairs):
+            of_conditions[conditions].setdefault(tactics[candidate], row)
 
     def problems(self) -> list[Problem]:
         """Shape by shape in the file's order, each in ascending M."""
@@ -47,13 +50,19 @@ class Recording:
 
     def candidates(self, problem: Problem) -> list[Candidate]:
         """In an order of their own, since a file may be sorted by latency."""
-        numbers = self.sweep.candidate_of_row[list(self._rows[problem].values())].tolist()
+        numbers = self.sweep.candidate_of_row[list(self._rows.get(problem, {}).values())].tolist()
         texts, candidates = self.sweep.sub_tactic_texts, self.sweep.candidates
         numbers.sort(key=lambda number: (candidates[number].backend, texts[number]))
         return [candidates[number] for number in numbers]
 
     def bench(self, problem: Problem) -> "ReplayBench":
         return ReplayBench(self, problem)
+
+    def prepare_quantizer(self, dtype_name: str) -> None:
+        """A recording quantises nothing."""
+
+    def close(self) -> None:
+        """It holds nothing that needs freeing."""
 
     def row(self, problem: Problem, candidate: Candidate) -> int:
         try:
@@ -89,7 +98,7 @@ class ReplayBench:
 
     def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
         recorded = self.recording.sweep.measurement(self.recording.row(self.problem, candidate))
-        self._compile(candidate)
+        self.prepare(candidate)
         samples = recorded.samples_us
         # The latency column is the truth; samples add only its spread.
         if samples and None not in samples and statistics.median(samples) == recorded.latency_us:
@@ -98,11 +107,11 @@ class ReplayBench:
 
     def check(self, candidate: Candidate) -> bool:
         """Only tactics that matched the reference are recorded."""
-        self.recording.row(self.problem, candidate)
-        self._compile(candidate)
+        self.prepare(candidate)
         return True
 
-    def _compile(self, candidate: Candidate) -> None:
+    def prepare(self, candidate: Candidate) -> None:
+        self.recording.row(self.problem, candidate)
         if candidate.compile_key is not None:
             self.recording.compiled.add(candidate.compile_key)
 

@@ -1,27 +1,32 @@
-"""A rig in a worker process, so that a tactic that crashes or hangs costs only a restart."""
+"""A GPU in a worker process, so that a tactic that crashes or hangs costs only a restart."""
 
 import multiprocessing
 import os
 import signal
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
-from typing import Any, cast
+from operator import attrgetter, methodcaller
+from typing import Any, TypeVar, cast
 
-from autotune_model.measure.rig import (
+from autotune_model.measure.gpu import (
+    Gpu,
+    GpuBench,
     GpuLostError,
-    Listing,
     NoRoomError,
-    Rig,
     TacticCrashedError,
 )
 from autotune_model.runners.compile.pool import COMPILE_TIMEOUT_S
-from autotune_model.tactics.candidate import Tactic
+from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import InputError, TacticFailedError
-from autotune_model.tactics.problem import Problem
+from autotune_model.tactics.problem import Problem, layer_of
 from autotune_model.tactics.setup import Setup
+
+T = TypeVar("T")
 
 HANG_S = 30.0  # A timing takes milliseconds.
 # Preparing may wait for another compile and then its own. Beyond Hopper it also runs the tactic.
@@ -44,16 +49,16 @@ class _WorkerLostError(ChildProcessError):
 
 
 class _Worker:
-    def __init__(self, make_rig: Callable[[], Rig]) -> None:
+    def __init__(self, open_gpu: Callable[[], Gpu]) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
         self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(make_rig, far_end))
+        self._process = context.Process(target=_serve, args=(open_gpu, far_end))
         self._process.start()
         far_end.close()
 
-    def call(self, method: str, arguments: tuple[object, ...], limit_s: float | None) -> Any:
+    def call(self, job: Callable[[Gpu], T], limit_s: float | None) -> T:
         try:
-            self._pipe.send((method, arguments))
+            self._pipe.send(job)
             if not self._pipe.poll(limit_s):
                 raise _WorkerLostError(f"the worker process hung for {limit_s:g} s")
             result, error = self._pipe.recv()
@@ -63,7 +68,7 @@ class _Worker:
             raise _WorkerLostError(f"the worker process died with exit code {code}") from None
         if error is not None:
             raise error
-        return result
+        return cast(T, result)
 
     def stop(self, grace_s: float) -> None:
         self._pipe.close()
@@ -72,59 +77,51 @@ class _Worker:
         self._process.join()
 
 
-class IsolatedRig:
-    """``make_rig`` is pickled, and called in each new worker."""
+class WorkerGpu:
+    """``open_gpu`` is pickled, and called in each new worker."""
 
-    def __init__(self, make_rig: Callable[[], Rig], hang_s: float = HANG_S) -> None:
-        self._make_rig = make_rig
-        self._hang_s = hang_s
-        self._worker: _Worker | None = None
+    def __init__(self, open_gpu: Callable[[], Gpu], hang_s: float = HANG_S) -> None:
+        self.hang_s = hang_s
         self.restarts = 0
+        self._open_gpu = open_gpu
+        self._worker: _Worker | None = None
+        self._compiled_keys: defaultdict[Problem, set[str | None]] = defaultdict(lambda: {None})
 
-    def facts(self) -> Setup:
-        return cast(Setup, self._call("facts"))
+    @cached_property
+    def setup(self) -> Setup:
+        return cast(Setup, self.call(attrgetter("setup")))
 
-    def listing(self, problem: Problem) -> Listing:
-        return cast(Listing, self._call("listing", problem))
+    def candidates(self, problem: Problem) -> Sequence[Candidate]:
+        candidates, compiled_keys = self.call(partial(_listing, problem))
+        self._compiled_keys[layer_of(problem)] |= compiled_keys
+        return candidates
 
-    def compile_ahead(self, problem: Problem, tactics: Sequence[Tactic]) -> None:
-        self._call("compile_ahead", problem, tactics)
-
-    def prepare(self, problem: Problem, tactic: Tactic) -> None:
-        self._try("prepare", problem, tactic, limit_s=PREPARE_S)
+    def bench(self, problem: Problem) -> "WorkerBench":
+        return WorkerBench(self, problem, self._compiled_keys[layer_of(problem)])
 
     def prepare_quantizer(self, dtype_name: str) -> None:
-        self._call("prepare_quantizer", dtype_name)
-
-    def measure(self, problem: Problem, tactic: Tactic, best_us: float | None) -> Sequence[float]:
-        samples_us = self._try("measure", problem, tactic, best_us, limit_s=self._hang_s)
-        return cast(Sequence[float], samples_us)
-
-    def check(self, problem: Problem, tactic: Tactic) -> bool:
-        return bool(self._try("check", problem, tactic, limit_s=self._hang_s))
+        self.call(methodcaller("prepare_quantizer", dtype_name))
 
     def close(self) -> None:
         self._stop(EXIT_S)
 
-    def _try(
-        self, method: str, problem: Problem, tactic: Tactic, *rest: object, limit_s: float
-    ) -> object:
+    def call(self, job: Callable[[Gpu], T], limit_s: float | None = None) -> T:
+        self._worker = self._worker or _Worker(self._open_gpu)
+        return self._worker.call(job, limit_s)
+
+    def call_blaming(self, candidate: Candidate, job: Callable[[Gpu], T], limit_s: float) -> T:
         """A call for which the tactic is to blame if the worker is lost."""
         if self._worker is None:
-            self.facts()  # Starting up is not the tactic's time, or its fault.
+            self.call(attrgetter("setup"))  # Starting up is not the tactic's time, or its fault.
         try:
-            return self._call(method, problem, tactic, *rest, limit_s=limit_s)
+            return self.call(job, limit_s)
         except _WorkerLostError as error:
-            reason = f"{tactic}: {error}"
+            reason = f"{candidate.tactic}: {error}"
         except GpuLostError as error:
             reason = str(error)
         self._stop(0)
         self.restarts += 1
         raise TacticCrashedError(reason)
-
-    def _call(self, method: str, *arguments: object, limit_s: float | None = None) -> object:
-        self._worker = self._worker or _Worker(self._make_rig)
-        return self._worker.call(method, arguments, limit_s)
 
     def _stop(self, grace_s: float) -> None:
         if self._worker is not None:
@@ -132,18 +129,56 @@ class IsolatedRig:
             self._worker = None
 
 
-def _serve(make_rig: Callable[[], Rig], pipe: Connection) -> None:
+class WorkerBench:
+    def __init__(self, gpu: WorkerGpu, problem: Problem, compiled_keys: set[str | None]) -> None:
+        self._gpu = gpu
+        self._problem = problem
+        self._compiled_keys = compiled_keys
+
+    def is_compiled(self, candidate: Candidate) -> bool:
+        return candidate.compile_key in self._compiled_keys
+
+    def compile_ahead(self, candidates: Sequence[Candidate]) -> None:
+        self._gpu.call(self._job("compile_ahead", candidates))
+
+    def prepare(self, candidate: Candidate) -> None:
+        self._gpu.call_blaming(candidate, self._job("prepare", candidate), PREPARE_S)
+        self._compiled_keys.add(candidate.compile_key)
+
+    def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
+        job = self._job("measure", candidate, best_us)
+        return list(self._gpu.call_blaming(candidate, job, self._gpu.hang_s))
+
+    def check(self, candidate: Candidate) -> bool:
+        job = self._job("check", candidate)
+        return bool(self._gpu.call_blaming(candidate, job, self._gpu.hang_s))
+
+    def _job(self, method: str, *arguments: object) -> Callable[[Gpu], Any]:
+        return partial(_on_bench, self._problem, methodcaller(method, *arguments))
+
+
+def _on_bench(problem: Problem, call: Callable[[GpuBench], T], gpu: Gpu) -> T:
+    return call(gpu.bench(problem))
+
+
+def _listing(problem: Problem, gpu: Gpu) -> tuple[Sequence[Candidate], set[str | None]]:
+    """The candidates and the keys of those compiled, in one trip."""
+    candidates, bench = gpu.candidates(problem), gpu.bench(problem)
+    return candidates, {each.compile_key for each in candidates if bench.is_compiled(each)}
+
+
+def _serve(open_gpu: Callable[[], Gpu], pipe: Connection) -> None:
     """Answer calls until the parent closes the pipe or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Standard output is the parent's report.
-    rig: Rig | None = None
+    gpu: Gpu | None = None
     with closing(pipe), suppress(EOFError, ConnectionError):
         while True:
-            method, arguments = pipe.recv()
+            job = pipe.recv()
             reply: tuple[object, Exception | None]
             try:
-                rig = rig or make_rig()
-                reply = (getattr(rig, method)(*arguments), None)
+                gpu = gpu or open_gpu()
+                reply = (job(gpu), None)
             except _EXPECTED_ERRORS as error:
                 reply = (None, error)
             except Exception:

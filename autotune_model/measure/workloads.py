@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from autotune_model.runners.base import AnyLaunch
 from autotune_model.runners.check import Check, project_weight
 from autotune_model.runners.grouped.operands import GroupedOperands, empty_outputs
 from autotune_model.runners.grouped.trial import (
@@ -18,8 +19,6 @@ from autotune_model.runners.nvfp4 import Operands, random_operands
 from autotune_model.runners.operands import empty_output
 from autotune_model.tactics.grouped_form import GROUPED_GEMM
 from autotune_model.tactics.problem import Problem
-
-AnyLaunch = Callable[..., None]
 
 
 class Workload(Protocol):

@@ -9,11 +9,10 @@ import torch
 
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import shipped_tables
-from autotune_model.measure.live import LiveRig
-from autotune_model.measure.workloads import AnyLaunch
 from autotune_model.runners import first_use
-from autotune_model.runners.base import UnsupportedError
-from autotune_model.runners.unified import backend_runner
+from autotune_model.runners.base import AnyLaunch, UnsupportedError
+from autotune_model.runners.live_device import live_device
+from autotune_model.runners.unified import UnifiedRunner, backend_runner
 from autotune_model.search.between_buckets import choose_between_buckets
 from autotune_model.store.gpu_store import Store
 from autotune_model.store.winners import Winner
@@ -33,8 +32,10 @@ class Dispatcher:
     """Use it with its GPU current."""
 
     def __init__(self, gpu: torch.device, allowed_backends: str | None) -> None:
-        self.rig = LiveRig(gpu, allowed_backends)
-        self.store = Store(self.rig.facts())
+        self.gpu = gpu
+        self.device = live_device(gpu.index)
+        self.runner = UnifiedRunner(allowed_backends=allowed_backends)
+        self.store = Store(self.runner.setup(self.device))
         self.misses: set[Problem] = set()
         self._ready_layers: set[Problem] = set()
         self._warned_layers: set[Problem] = set()
@@ -50,7 +51,7 @@ class Dispatcher:
         reasons = []
         for tactic in self._preferences(problem, winners, is_capturing):
             try:
-                return tactic, self.rig.runner.bind(problem, self.rig.device, tactic)
+                return tactic, self.runner.bind(problem, self.device, tactic)
             except (UnsupportedError, TacticFailedError) as error:
                 logger.debug("%s cannot serve %s: %s", tactic, sizes_of(problem), error)
                 reasons.append(str(error))
@@ -61,18 +62,18 @@ class Dispatcher:
         """Compile, load and if need be check these winners now, so that no request has to."""
         distinct = {(layer_of(each.problem), each.tactic): each for each in winners}.values()
         for winner in distinct:
-            self.rig.compile_ahead(winner.problem, [winner.tactic])
+            self.runner.compile_ahead(winner.problem, self.device, winner.tactic)
         for winner in distinct:
             try:
-                self.rig.runner.bind(winner.problem, self.rig.device, winner.tactic)
+                self.runner.bind(winner.problem, self.device, winner.tactic)
             except (UnsupportedError, TacticFailedError) as error:
                 logger.warning("A saved winner, %s, no longer runs: %s", winner.tactic, error)
 
     @cached_property
     def _predictor(self) -> Predictor:
         # It learns nothing from this machine, so every process with these winners chooses alike.
-        device = self.rig.device
-        return Predictor(device, shipped_tables(device.name), self.store.facts.timing_mode)
+        device = self.device
+        return Predictor(device, shipped_tables(device.name), self.store.setup.timing_mode)
 
     def _preferences(
         self, problem: Problem, winners: Mapping[int, Winner], is_capturing: bool
@@ -112,12 +113,12 @@ class Dispatcher:
         # Only the winners' backends, as a request is waiting.
         for backend in sorted({backend for backend, _ in tactics}):
             with suppress(UnsupportedError):
-                listed += backend_runner(backend).candidates(problem, self.rig.device)
+                listed += backend_runner(backend).candidates(problem, self.device)
         return [candidate for candidate in listed if candidate.tactic in tactics]
 
     def _predicted(self, problem: Problem, is_capturing: bool) -> Iterator[Tactic]:
         """The compiled tactics, best first, and then those that need compiling."""
-        listed = self.rig.runner.candidates(problem, self.rig.device)
+        listed = self.runner.candidates(problem, self.device)
         candidates = self.store.quarantine.admitted(problem, listed)
         if is_capturing:
             # With none checked yet, binding any of them raises, and says how to warm up.
@@ -126,11 +127,11 @@ class Dispatcher:
         ranked = self._predictor.rank(problem, candidates) if candidates else []
         for compiled in (True, False):
             for candidate in ranked:
-                if self.rig.is_compiled(problem, candidate) == compiled:
+                if self.runner.is_compiled(problem, self.device, candidate.tactic) == compiled:
                     yield candidate.tactic
 
     def _is_checked(self, problem: Problem, tactic: Tactic) -> bool:
-        return first_use.is_verified(problem, self.rig.device, tactic)
+        return first_use.is_verified(problem, self.device, tactic)
 
     def _note_miss(self, problem: Problem, reason: str) -> None:
         self.misses.add(problem)

@@ -12,7 +12,7 @@ from torch import Tensor
 # takes three times as long.
 from torch._C._dynamo.guards import TensorGuards
 
-from autotune_model.measure.workloads import AnyLaunch
+from autotune_model.runners.base import AnyLaunch
 from autotune_model.runners.live_device import empty_strided
 
 MAX_KEYS = 1 << 16

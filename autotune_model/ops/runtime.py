@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from autotune_model.measure.workloads import AnyLaunch
+from autotune_model.measure.live import LiveGpu
 from autotune_model.ops import plans
 from autotune_model.ops.dispatcher import Dispatcher
+from autotune_model.runners.base import AnyLaunch
+from autotune_model.runners.quantize import ready_quantizer
 from autotune_model.runners.unified import parse_backends
 from autotune_model.search import EFFORTS, Effort
 from autotune_model.tactics.errors import InputError
@@ -37,7 +39,8 @@ class Session:
 
     def tune(self, dispatcher: Dispatcher, problem: Problem) -> None:
         if dispatcher not in self.tuners:
-            self.tuners[dispatcher] = Tuner(dispatcher.rig, dispatcher.store, self.options)
+            gpu = LiveGpu(dispatcher.gpu, dispatcher.store.setup)
+            self.tuners[dispatcher] = Tuner(gpu, dispatcher.store, self.options)
         tuner = self.tuners[dispatcher]
         torch.cuda.synchronize()  # A fault in the caller's own kernels is not a tactic's.
         try:
@@ -45,7 +48,7 @@ class Session:
             tuner.tune(problem)
             tuner.store_timings()
         finally:
-            dispatcher.rig.close()  # The model needs the memory for its next layer.
+            tuner.gpu.close()  # The model needs the memory for its next layer.
 
 
 @contextmanager
@@ -95,7 +98,7 @@ def load_winners(allowed_backends: str | None = None) -> int:
         winners = dispatcher.store.winners()
         dispatcher.ready(winners)
         for dtype_name in {winner.problem.output_dtype for winner in winners}:
-            dispatcher.rig.prepare_quantizer(dtype_name)
+            ready_quantizer(gpu.index, dtype_name)
     return len(winners)
 
 

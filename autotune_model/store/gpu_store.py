@@ -15,16 +15,16 @@ logger = logging.getLogger(__name__)
 
 
 class Store:
-    """The user's cache folder, as it applies to one rig. Only timed winners are ever saved."""
+    """The user's cache folder, as it applies to one GPU. Only timed winners are ever saved."""
 
-    def __init__(self, facts: Setup, *, on_disk: bool = True) -> None:
-        self.facts = facts
+    def __init__(self, setup: Setup, *, on_disk: bool = True) -> None:
+        self.setup = setup
         self.on_disk = on_disk
-        self.quarantine = Quarantine(quarantine_path() if on_disk else None, facts.device.name)
+        self.quarantine = Quarantine(quarantine_path() if on_disk else None, setup.device.name)
         self._by_layer: defaultdict[Problem, dict[int, Winner]] = defaultdict(dict)
         self._miss_reasons: dict[Problem, str] = {}
         self._cache = WinnerCache(
-            settings.winners_dir(), facts.device.name, facts.timing_mode, facts.versions
+            settings.winners_dir(), setup.device.name, setup.timing_mode, setup.versions
         )
         self.load()
 
@@ -50,7 +50,7 @@ class Store:
             return
         loaded = self._cache.load()
         for winner in loaded.winners:
-            if winner.allowed_backends == self.facts.allowed_backends:
+            if winner.allowed_backends == self.setup.allowed_backends:
                 self._by_layer[layer_of(winner.problem)][winner.problem.m] = winner
             else:
                 reason = f"tuned among {', '.join(winner.allowed_backends)}"

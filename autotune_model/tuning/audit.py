@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from autotune_model.measure.rig import Rig, RigBench, Stopwatch
+from autotune_model.measure.gpu import Gpu
+from autotune_model.measure.guarded import GuardedBench
+from autotune_model.measure.stopwatch import Stopwatch
 from autotune_model.store.gpu_store import Store
 from autotune_model.store.quarantine import Quarantine
 from autotune_model.tactics.candidate import Candidate, Tactic
@@ -33,14 +35,14 @@ class Audited:
 
 
 def audit(
-    rig: Rig, quarantine: Quarantine, picks: Mapping[Problem, Iterable[Tactic]]
+    gpu: Gpu, quarantine: Quarantine, picks: Mapping[Problem, Iterable[Tactic]]
 ) -> dict[Problem, Audited]:
     """Sweep each problem, then time its winner and the picks afresh, taking turns."""
     audited = {}
     trusted: dict[Problem, set[Tactic]] = {}
     in_layers = sorted(picks, key=lambda problem: (layer_of(problem), problem.m))
     for problem in tqdm(in_layers, desc="Sweeping", unit="problem"):
-        bench = RigBench(rig, problem, quarantine, Stopwatch())
+        bench = GuardedBench(gpu, problem, quarantine, Stopwatch())
         # A pick from another bucket may be valid here and yet not listed.
         listed = {candidate.tactic: candidate for candidate in bench.candidates}
         picked = {tactic: listed.get(tactic, Candidate(*tactic)) for tactic in picks[problem]}
@@ -54,12 +56,12 @@ def audit(
 
 
 def tune_afresh(
-    rig: Rig, quarantine: Quarantine, max_rows: Mapping[Problem, int], options: Options
+    gpu: Gpu, quarantine: Quarantine, max_rows: Mapping[Problem, int], options: Options
 ) -> Tuner:
     """One warm-up of these layers that neither reads nor saves winners."""
-    store = Store(rig.facts(), on_disk=False)
+    store = Store(gpu.setup, on_disk=False)
     store.quarantine = quarantine
-    tuner = Tuner(rig, store, options)
+    tuner = Tuner(gpu, store, options)
     for layer, rows in max_rows.items():
         list(tuner.tune_layer(layer, rows))
     return tuner
@@ -83,7 +85,7 @@ def flips(
     }
 
 
-def _retimed_us(bench: RigBench, rivals: Sequence[Candidate]) -> dict[Tactic, float]:
+def _retimed_us(bench: GuardedBench, rivals: Sequence[Candidate]) -> dict[Tactic, float]:
     samples: dict[Tactic, list[float]] = {rival.tactic: [] for rival in rivals}
     for _ in range(RETIMING_ROUNDS):
         for rival in rivals:

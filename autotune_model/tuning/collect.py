@@ -14,7 +14,9 @@ from uuid import uuid4
 from tqdm import tqdm
 
 from autotune_model.cost_models.tables import read_table, write_table
-from autotune_model.measure.rig import NoRoomError, Rig, RigBench, Stopwatch
+from autotune_model.measure.gpu import Gpu, NoRoomError
+from autotune_model.measure.guarded import GuardedBench
+from autotune_model.measure.stopwatch import Stopwatch
 from autotune_model.store.quarantine import Quarantine
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import InputError
@@ -37,7 +39,7 @@ class Collected:
 
 
 def collect(
-    rig: Rig,
+    gpu: Gpu,
     quarantine: Quarantine,
     problems: Sequence[Problem],
     output: Path,
@@ -50,8 +52,8 @@ def collect(
     saved = _saved_rows(output, parts)
     parts.mkdir(parents=True, exist_ok=True)
     saved = _latest(row for rows in ranks.gather(saved) for row in rows)
-    sweeper = _Sweeper(rig, quarantine, saved)
-    mine = ranks.share(problems, ranks.peers(sweeper.facts))
+    sweeper = _Sweeper(gpu, quarantine, saved)
+    mine = ranks.share(problems, ranks.peers(sweeper.setup))
     new: list[Measurement] = []
     unfinished = len(mine)
     with tqdm(mine, desc="Collecting", unit="problem", disable=ranks.rank > 0) as progress:
@@ -73,15 +75,15 @@ def collect(
 
 
 class _Sweeper:
-    def __init__(self, rig: Rig, quarantine: Quarantine, saved: Iterable[Measurement]) -> None:
-        self.facts = rig.facts()
+    def __init__(self, gpu: Gpu, quarantine: Quarantine, saved: Iterable[Measurement]) -> None:
+        self.setup = gpu.setup
         self.stopwatch = Stopwatch()
-        self._rig = rig
+        self._gpu = gpu
         self._quarantine = quarantine
         self._trusted: defaultdict[Problem, set[Tactic]] = defaultdict(set)
         self._last_places: dict[Candidate, int] = {}
         self._done: defaultdict[Problem, set[tuple[Tactic, str]]] = defaultdict(set)
-        conditions = (self.facts.device.name, self.facts.timing_mode)
+        conditions = (self.setup.device.name, self.setup.timing_mode)
         for row in saved:
             if (row.device_name, row.timing_mode) == conditions:
                 self._done[row.problem].add((row.candidate.tactic, row.candidate.version))
@@ -99,14 +101,14 @@ class _Sweeper:
                 logger.warning("Skipped: %s", error)
 
     def _missing_rows(self, problem: Problem) -> list[Measurement]:
-        bench = RigBench(self._rig, problem, self._quarantine, self.stopwatch)
+        bench = GuardedBench(self._gpu, problem, self._quarantine, self.stopwatch)
         done = self._done[problem]
         missing = [each for each in bench.candidates if (each.tactic, each.version) not in done]
         # The last problem's leaders go first, so that most others are clear losers at once.
         missing.sort(key=lambda candidate: self._last_places.get(candidate, math.inf))
         samples = sweep(bench, missing, self._trusted[layer_of(problem)])
         self._last_places = {each: place for place, each in enumerate(fastest(samples))}
-        name, mode = self.facts.device.name, self.facts.timing_mode
+        name, mode = self.setup.device.name, self.setup.timing_mode
         return [
             Measurement(name, problem, each, statistics.median(samples[each]), samples[each], mode)
             for each in bench.candidates

@@ -4,7 +4,7 @@ import logging
 import statistics
 from collections.abc import Sequence
 
-from autotune_model.measure.rig import RigBench
+from autotune_model.measure.guarded import GuardedBench
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.problem import sizes_of
@@ -17,7 +17,7 @@ FINALISTS = 3
 Samples = dict[Candidate, tuple[float, ...]]
 
 
-def sweep(bench: RigBench, candidates: Sequence[Candidate], trusted: set[Tactic]) -> Samples:
+def sweep(bench: GuardedBench, candidates: Sequence[Candidate], trusted: set[Tactic]) -> Samples:
     """Samples of each tactic that works. With the likeliest first, losers are timed only once.
 
     The finalists are checked against the reference, and so is any tactic not in ``trusted``,
@@ -46,7 +46,7 @@ def fastest(samples: Samples) -> list[Candidate]:
 
 
 def _sound_samples(
-    bench: RigBench, candidate: Candidate, best_us: float | None, must_check: bool
+    bench: GuardedBench, candidate: Candidate, best_us: float | None, must_check: bool
 ) -> tuple[float, ...]:
     try:
         if must_check and not bench.check(candidate):

@@ -8,7 +8,9 @@ from functools import cached_property
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import Table, shipped_tables
 from autotune_model.cost_models.timing_store import TimingStore
-from autotune_model.measure.rig import NoRoomError, Rig, RigBench, Stopwatch
+from autotune_model.measure.gpu import Gpu, NoRoomError
+from autotune_model.measure.guarded import GuardedBench
+from autotune_model.measure.stopwatch import Stopwatch
 from autotune_model.search import Effort, Outcome, Search
 from autotune_model.store.gpu_store import Store
 from autotune_model.store.winners import Winner
@@ -43,24 +45,24 @@ class Options:
 class Tuner:
     """One warm-up, in which each problem teaches the predictor about the next."""
 
-    def __init__(self, rig: Rig, store: Store, options: Options) -> None:
+    def __init__(self, gpu: Gpu, store: Store, options: Options) -> None:
         self.stopwatch = Stopwatch()
         self.results: dict[Problem, Tuned] = {}
-        self._rig = rig
+        self.gpu = gpu
         self.store = store
         self._options = options
         self._unstored: list[Measurement] = []
-        self._timings = TimingStore(settings.timings_dir(), store.facts.device.name)
+        self._timings = TimingStore(settings.timings_dir(), store.setup.device.name)
 
     @cached_property
     def _search(self) -> Search:
         """A warm-up that finds every winner saved reads no table."""
-        facts, options = self.store.facts, self._options
+        setup, options = self.store.setup, self._options
         with self.stopwatch.charging("loading"):
             tables = options.tables
             if tables is None:
-                tables = [*shipped_tables(facts.device.name), *self._timings.tables()]
-            predictor = Predictor(facts.device, tables, facts.timing_mode)
+                tables = [*shipped_tables(setup.device.name), *self._timings.tables()]
+            predictor = Predictor(setup.device, tables, setup.timing_mode)
         return Search(predictor, options.effort, options.budget_s)
 
     def tune_layer(self, layer: Problem, max_tokens: int) -> Iterator[Tuned]:
@@ -109,7 +111,7 @@ class Tuner:
             return None
         try:
             with self.stopwatch.charging("loading"):
-                self._rig.prepare(problem, winner.tactic)
+                self.gpu.bench(problem).prepare(Candidate(*winner.tactic))
         except TacticFailedError as error:
             logger.warning("A saved winner no longer runs, and is replaced: %s", error)
             return None
@@ -131,14 +133,14 @@ class Tuner:
             logger.warning("%s failed at %s: %s", tactic, sizes_of(problem), failure.reason)
         # With more memory another tactic might have won, so this one is served but not saved.
         latency_us = None if bench.was_short_of_memory else outcome.latency_us
-        allowed = self.store.facts.allowed_backends
+        allowed = self.store.setup.allowed_backends
         with self.stopwatch.charging("saving"):
             self.store.add(Winner(problem, allowed, outcome.chosen.tactic, latency_us))
         self._unstored += outcome.measurements
         return Tuned(outcome, len(bench.candidates))
 
-    def _bench(self, problem: Problem) -> RigBench:
-        return RigBench(self._rig, problem, self.store.quarantine, self.stopwatch)
+    def _bench(self, problem: Problem) -> GuardedBench:
+        return GuardedBench(self.gpu, problem, self.store.quarantine, self.stopwatch)
 
     def _candidates(self, problem: Problem) -> Sequence[Candidate]:
         return self._bench(problem).candidates

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
-from autotune_model.measure.rig import Rig
+from autotune_model.measure.gpu import Gpu
 from autotune_model.shapes import LayerShape
 from autotune_model.store.gpu_store import Store
 from autotune_model.store.winners import Winner
 from autotune_model.tactics.buckets import token_buckets
+from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
@@ -66,12 +67,12 @@ def layers_of(
 
 
 def warm_up(
-    rig: Rig, store: Store, layers: Sequence[Layer], options: Options, ranks: Ranks
+    gpu: Gpu, store: Store, layers: Sequence[Layer], options: Options, ranks: Ranks
 ) -> Warmup:
     """Ranks take whole layers, since each bucket teaches the next. All end with every winner."""
-    peers = ranks.peers(store.facts)
+    peers = ranks.peers(store.setup)
     _merge_winners(store, layers, ranks, peers)
-    tuner = Tuner(rig, store, options)
+    tuner = Tuner(gpu, store, options)
     # Unfinished layers first, so that they are dealt out evenly.
     queue = sorted(layers, key=lambda layer: all(map(tuner.is_settled, layer.buckets())))
     mine = ranks.share(queue, peers)
@@ -80,7 +81,8 @@ def warm_up(
         tuned = [_tune_layer(tuner, layer, progress) for layer in mine]
     for winner in _merge_winners(store, mine, ranks, peers):
         with suppress(TacticFailedError), tuner.stopwatch.charging("compiling"):
-            rig.prepare(winner.problem, winner.tactic)  # This machine will serve it too.
+            # This machine will serve it too.
+            gpu.bench(winner.problem).prepare(Candidate(*winner.tactic))
     shares = ranks.gather((tuned, dict(tuner.stopwatch.seconds)))
     by_layer = {each.layer: each for peer in peers for each in shares[peer][0]}
     seconds: dict[str, float] = {}

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from autotune_model.cost_models.tables import read_table
-from autotune_model.measure.live import LiveRig
+from autotune_model.measure.live import LiveBench, LiveGpu, numbered_gpu
 from autotune_model.store.gpu_store import Store
 from autotune_model.timing import time_cold
 from autotune_model.tuning.tuner import Options, Tuner
@@ -27,39 +27,44 @@ def add_arguments(parser):
     llama_tuning.add_job_arguments(parser)
 
 
-class _ColdRig(LiveRig):
+class _ColdGpu(LiveGpu):
     """Claims that a kernel is compiled only once it has been waited for."""
 
-    def __init__(self, gpu, allowed_backends):
-        super().__init__(gpu, allowed_backends)
-        self.requests, self._waited_for = [], set()
+    def __init__(self, gpu, setup):
+        super().__init__(gpu, setup)
+        self.requests = []
 
-    def is_compiled(self, problem, candidate):
-        return candidate.tactic in self._waited_for
+    def bench(self, problem):
+        return _ColdBench(self, problem, set())
 
-    def compile_ahead(self, problem, tactics):
-        self.requests += [("hint", tactic) for tactic in tactics]
 
-    def prepare(self, problem, tactic):
-        self.requests.append(("wait", tactic))
-        self._waited_for.add(tactic)
-        super().prepare(problem, tactic)
+class _ColdBench(LiveBench):
+    def is_compiled(self, candidate):
+        return ("wait", candidate.tactic) in self._gpu.requests
+
+    def compile_ahead(self, candidates):
+        self._gpu.requests += [("hint", each.tactic) for each in candidates]
+
+    def prepare(self, candidate):
+        self._gpu.requests.append(("wait", candidate.tactic))
+        super().prepare(candidate)
 
 
 def run(args):
     job, gpu = llama_tuning.Job(args.quick), torch.device("cuda", torch.cuda.current_device())
+    setup = numbered_gpu(gpu.index, BACKEND).setup
     results, picks = {}, {}
     with live_flashinfer(BACKEND) as host, llama_tuning.files_without_llama(args.tables) as files:
         llama_tuning.load_every_kernel(host.runner)
         rehearsal = [replace(llama_tuning.REHEARSAL, m=m) for m in (1, 256)]
-        _tune_ours(LiveRig(gpu, BACKEND), rehearsal, [])
-        cold_rig = _ColdRig(gpu, BACKEND)
+        _tune_ours(LiveGpu(gpu, setup), rehearsal, [])
+        cold_gpu = _ColdGpu(gpu, setup)
         for name, paths in ("tables", files), ("no_tables", []):
-            tunes = [_tune_ours(LiveRig(gpu, BACKEND), job.problems, paths) for _ in range(TUNES)]
+            tunes = [_tune_ours(LiveGpu(gpu, setup), job.problems, paths) for _ in range(TUNES)]
             each_s = [result["seconds"] for result, _ in tunes]
             results[name], picks[name] = tunes[each_s.index(statistics.median_high(each_s))]
             results[name]["seconds_of_each_tune"] = each_s
-        results["cold"], picks["cold"] = _tune_ours(cold_rig, job.problems, files)
+        results["cold"], picks["cold"] = _tune_ours(cold_gpu, job.problems, files)
         if not args.no_sweep:
             host.tune([llama_tuning.inputs_for(rehearsal[0])])
             with host.recording() as timings:
@@ -70,22 +75,22 @@ def run(args):
         tactics = len(host.runner.get_valid_tactics(job.layers[0], None))
         table_rows = sum(len(read_table(path)) for path in files)
     llama_tuning.compare_with_sweep(results, rows)
-    rows += [{"kind": kind, "tactic": repr(tactic)} for kind, tactic in cold_rig.requests]
+    rows += [{"kind": kind, "tactic": repr(tactic)} for kind, tactic in cold_gpu.requests]
     sizes = {"problems": len(job.problems), "tactics_a_problem": tactics, "table_rows": table_rows}
     return rows, sizes | results
 
 
-def _tune_ours(rig, problems, table_files):
+def _tune_ours(gpu, problems, table_files):
     tuner = None
 
     def tune():
         nonlocal tuner
         options = Options(tables=[read_table(path) for path in table_files])
-        tuner = Tuner(rig, Store(rig.facts()), options)
+        tuner = Tuner(gpu, Store(gpu.setup), options)
         for problem in problems:
             tuner.tune(problem)
         tuner.store_timings()
-        rig.close()
+        gpu.close()
 
     with llama_tuning.empty_caches():
         seconds = llama_tuning.seconds_for(tune)

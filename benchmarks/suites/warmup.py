@@ -12,7 +12,7 @@ import torch
 
 from autotune_model.cli.commands.demo import LLAMA_8B, tables_without_llama
 from autotune_model.cost_models.tables import Table
-from autotune_model.measure.live import LiveRig, numbered_gpu_rig
+from autotune_model.measure.live import LiveGpu, numbered_gpu
 from autotune_model.measure.replay import regret_percent
 from autotune_model.ops import dispatcher
 from autotune_model.store.quarantine import Quarantine
@@ -47,22 +47,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    rig = numbered_gpu_rig(0, None)
-    quarantine = Quarantine(None, rig.device.name)
-    tables = tables_without_llama(rig.device.name)
+    gpu = numbered_gpu(0, None)
+    quarantine = Quarantine(None, gpu.setup.device.name)
+    tables = tables_without_llama(gpu.setup.device.name)
     # The first tune of a process also loads libraries and kernels, so it is reported apart.
-    first = _tune(rig, quarantine, Options(tables=tables))
+    first = _tune(gpu, quarantine, Options(tables=tables))
     cases = {
-        "tables": [_tune(rig, quarantine, Options(tables=tables)) for _ in range(args.tunes)],
+        "tables": [_tune(gpu, quarantine, Options(tables=tables)) for _ in range(args.tunes)],
         "no tables": [
-            _tune(rig, quarantine, Options(tables=[])) for _ in range(args.tunes_without_tables)
+            _tune(gpu, quarantine, Options(tables=[])) for _ in range(args.tunes_without_tables)
         ],
     }
     picks = {each: [t.pick(each) for tunes in cases.values() for t in tunes] for each in BUCKETS}
     start_s = time.perf_counter()
-    audited = audit(rig, quarantine, picks)
+    audited = audit(gpu, quarantine, picks)
     sweep_s = time.perf_counter() - start_s
-    between = _between_buckets(rig, quarantine, first, tables)
+    between = _between_buckets(gpu, quarantine, first, tables)
     summary: dict[str, Any] = {
         "table_rows": sum(map(len, tables)),
         "full_sweep": {"timings": _sweep_size(audited), "wall_s": sweep_s},
@@ -92,17 +92,17 @@ def _row(case: str, problem: Problem, pick: Tactic, audited: Audited) -> dict[st
     }
 
 
-def _tune(rig: LiveRig, quarantine: Quarantine, options: Options) -> Tune:
+def _tune(gpu: LiveGpu, quarantine: Quarantine, options: Options) -> Tune:
     start_s = time.perf_counter()
     tuner = tune_afresh(
-        rig, quarantine, {each.problem: each.max_rows for each in LLAMA_8B}, options
+        gpu, quarantine, {each.problem: each.max_rows for each in LLAMA_8B}, options
     )
-    rig.close()
+    gpu.close()
     return Tune(tuner, time.perf_counter() - start_s)
 
 
 def _between_buckets(
-    rig: LiveRig, quarantine: Quarantine, tune: Tune, tables: Sequence[Table]
+    gpu: LiveGpu, quarantine: Quarantine, tune: Tune, tables: Sequence[Table]
 ) -> dict[str, list[dict[str, Any]]]:
     """What the op serves after that tune, beside the winner of the power of two below."""
     server = dispatcher.Dispatcher(torch.device("cuda", 0), None)
@@ -112,7 +112,7 @@ def _between_buckets(
             each: [server.choose(each)[0], tune.pick(replace(each, m=1 << each.m.bit_length() - 1))]
             for each in BETWEEN
         }
-    audited = audit(rig, quarantine, picks)
+    audited = audit(gpu, quarantine, picks)
     return {
         name: [_row(name, each, picks[each][column], audited[each]) for each in BETWEEN]
         for column, name in enumerate(("served", "rounding down"))

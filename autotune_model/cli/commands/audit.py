@@ -8,11 +8,11 @@ from typing import Any
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.arguments import non_negative_int, positive_int
-from autotune_model.cli.commands.gpu_job import add_backends_argument, gpu_rig
+from autotune_model.cli.commands.gpu_job import add_backends_argument, worker_gpu
 from autotune_model.cli.commands.warmup_report import format_regret
 from autotune_model.cli.text_table import format_table
+from autotune_model.measure.gpu import Gpu, NoRoomError
 from autotune_model.measure.replay import regret_percent
-from autotune_model.measure.rig import NoRoomError, Rig
 from autotune_model.store.gpu_store import Store
 from autotune_model.store.winners import Winner
 from autotune_model.tactics.candidate import Tactic
@@ -44,17 +44,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    with gpu_rig(0, args.backends) as rig:
-        store = Store(rig.facts())
+    with worker_gpu(0, args.backends) as gpu:
+        store = Store(gpu.setup)
         saved = sorted(store.winners(), key=lambda winner: winner.problem)
         if not saved:
-            name = store.facts.device.name
+            name = store.setup.device.name
             raise InputError(f"no winners are saved for {name} and these backends: run warmup")
         sample = random.Random(args.seed).sample(saved, min(args.sample, len(saved)))
         try:
-            fresh = _fresh_picks(rig, store, sample, args.tunes)
+            fresh = _fresh_picks(gpu, store, sample, args.tunes)
             picks = {each.problem: [each.tactic, *fresh[each.problem]] for each in sample}
-            audited = audit(rig, store.quarantine, picks)
+            audited = audit(gpu, store.quarantine, picks)
         except (NoRoomError, TacticFailedError) as error:
             raise InputError(str(error)) from None
     rows = [_row(problem, picks[problem][0], each) for problem, each in audited.items()]
@@ -63,18 +63,18 @@ def run(args: Namespace) -> Report:
         summary["regret_percent"] = regret_percent(regrets)
     if args.tunes:
         summary["flips"] = {"tunes": args.tunes, **flips(fresh, audited)}
-    data = {"device": store.facts.device.name, "problems": rows, "summary": summary}
+    data = {"device": store.setup.device.name, "problems": rows, "summary": summary}
     return Report(data, _text(rows, summary), exit_code=1 if summary["broken"] else 0)
 
 
 def _fresh_picks(
-    rig: Rig, store: Store, sample: Sequence[Winner], tunes: int
+    gpu: Gpu, store: Store, sample: Sequence[Winner], tunes: int
 ) -> dict[Problem, list[Tactic]]:
     """Whole layers are tuned, as in a warm-up, where each bucket learns from the others."""
     max_rows = {layer_of(each.problem): max(store.winners_of(each.problem)) for each in sample}
     picks: dict[Problem, list[Tactic]] = {winner.problem: [] for winner in sample}
     for _ in range(tunes):
-        tuner = tune_afresh(rig, store.quarantine, max_rows, Options())
+        tuner = tune_afresh(gpu, store.quarantine, max_rows, Options())
         for problem, tactics in picks.items():
             tactics.append(tuner.tune(problem).outcome.chosen.tactic)
     return picks

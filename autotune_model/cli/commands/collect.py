@@ -8,7 +8,7 @@ from pathlib import Path
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.arguments import positive_float, whole_number
-from autotune_model.cli.commands.gpu_job import add_layer_arguments, gpu_rig, requested_layers
+from autotune_model.cli.commands.gpu_job import add_layer_arguments, requested_layers, worker_gpu
 from autotune_model.cli.commands.warmup_report import format_seconds
 from autotune_model.cli.text_table import printable
 from autotune_model.store.gpu_store import quarantine_path
@@ -47,9 +47,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     problems = [each for layer in requested_layers(args) for each in _problems(layer, args.between)]
-    with joined_ranks() as ranks, gpu_rig(ranks.local_rank, args.backends) as rig:
-        quarantine = Quarantine(quarantine_path(), rig.facts().device.name)
-        done = collect(rig, quarantine, problems, args.output, ranks, args.time_limit)
+    with joined_ranks() as ranks, worker_gpu(ranks.local_rank, args.backends) as gpu:
+        quarantine = Quarantine(quarantine_path(), gpu.setup.device.name)
+        done = collect(gpu, quarantine, problems, args.output, ranks, args.time_limit)
     if ranks.rank > 0:
         return Report(None, "")
     lines = [

@@ -8,7 +8,6 @@ from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.warmup import warm_up_gpu
 from autotune_model.cli.commands.warmup_report import warmup_report
 from autotune_model.cost_models.tables import Table, shipped_tables
-from autotune_model.measure.recorded import RecordedRig
 from autotune_model.measure.replay import Recording
 from autotune_model.shapes import LayerShape
 from autotune_model.store.gpu_store import Store
@@ -56,19 +55,19 @@ def tables_without_llama(device_name: str) -> list[Table]:
 
 
 def _replay() -> Report:
-    rig = RecordedRig(_recording())
-    store = Store(rig.facts(), on_disk=False)
+    recording = _recording()
+    store = Store(recording.setup, on_disk=False)
     tables = tables_without_llama(RECORDED_GPU)
-    warmup = warm_up(rig, store, LLAMA_8B, Options(tables=tables), Ranks())
-    return warmup_report(store.facts.device.name, warmup, rig.recording)
+    warmup = warm_up(recording, store, LLAMA_8B, Options(tables=tables), Ranks())
+    return warmup_report(store.setup.device.name, warmup, recording)
 
 
 def _recording() -> Recording:
     layers = {layer.problem for layer in LLAMA_8B}
     for table in shipped_tables(RECORDED_GPU):
         wanted = [
-            contest.device_name == RECORDED_GPU and layer_of(contest.problem) in layers
-            for contest in table.conditions
+            each.device_name == RECORDED_GPU and layer_of(each.problem) in layers
+            for each in table.conditions
         ]
         if any(wanted):
             return Recording(table.select(wanted))

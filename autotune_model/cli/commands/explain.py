@@ -8,14 +8,16 @@ from typing import Any
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.arguments import positive_int
-from autotune_model.cli.commands.gpu_job import add_backends_argument, gpu_rig
+from autotune_model.cli.commands.gpu_job import add_backends_argument, worker_gpu
 from autotune_model.cli.commands.search_flags import add_search_arguments, requested_tables
 from autotune_model.cli.text_table import format_table, printable
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.table_schema import MAX_DIMENSION
 from autotune_model.cost_models.timing_store import TimingStore
+from autotune_model.measure.gpu import NoRoomError
+from autotune_model.measure.guarded import GuardedBench
 from autotune_model.measure.replay import Recording, read_recording
-from autotune_model.measure.rig import NoRoomError, RigBench, Stopwatch
+from autotune_model.measure.stopwatch import Stopwatch
 from autotune_model.search import Search
 from autotune_model.search.explanation import Verdict, explain
 from autotune_model.store.gpu_store import Store
@@ -95,19 +97,19 @@ def _recorded_problem(recording: Recording, args: Namespace) -> Problem:
 def _live(args: Namespace) -> tuple[str, Problem, list[dict[str, Any]]]:
     """It saves no winner and no timing."""
     problem = Problem(args.m, args.n, args.k, args.dtype or "nvfp4")
-    with gpu_rig(0, args.backends) as rig:
-        facts = rig.facts()
-        tables = list(requested_tables(args, facts.device.name))
+    with worker_gpu(0, args.backends) as gpu:
+        setup = gpu.setup
+        tables = list(requested_tables(args, setup.device.name))
         if not (args.tables or args.no_tables):
-            tables += TimingStore(settings.timings_dir(), facts.device.name).tables()
-        predictor = Predictor(facts.device, tables, facts.timing_mode)
+            tables += TimingStore(settings.timings_dir(), setup.device.name).tables()
+        predictor = Predictor(setup.device, tables, setup.timing_mode)
         search = Search(predictor, args.effort, max_timings=args.max_timings)
         try:
-            bench = RigBench(rig, problem, Store(facts).quarantine, Stopwatch())
+            bench = GuardedBench(gpu, problem, Store(setup).quarantine, Stopwatch())
             verdicts = explain(search, problem, bench.candidates, bench)
         except (NoRoomError, TacticFailedError) as error:
             raise InputError(str(error)) from None
-    return facts.device.name, problem, [_row(each) for each in verdicts]
+    return setup.device.name, problem, [_row(each) for each in verdicts]
 
 
 def _row(verdict: Verdict) -> dict[str, Any]:

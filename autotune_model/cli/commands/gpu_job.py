@@ -11,8 +11,8 @@ from autotune_model.cli.commands.arguments import (
     requested_forms,
     token_count,
 )
-from autotune_model.measure.rig import Rig
-from autotune_model.measure.worker import IsolatedRig
+from autotune_model.measure.gpu import Gpu
+from autotune_model.measure.worker import WorkerGpu
 from autotune_model.shapes import load_shapes
 from autotune_model.tuning.warmup import Layer, layers_of
 
@@ -46,12 +46,12 @@ def requested_layers(args: Namespace) -> list[Layer]:
     return layers_of(shapes, args.max_tokens, args.output_dtype, requested_forms(args))
 
 
-def gpu_rig(local_rank: int, allowed_backends: str | None) -> closing[Rig]:
-    return closing(IsolatedRig(partial(_live_rig, local_rank, allowed_backends)))
+def worker_gpu(local_rank: int, allowed_backends: str | None) -> closing[Gpu]:
+    return closing(WorkerGpu(partial(_live_gpu, local_rank, allowed_backends)))
 
 
-def _live_rig(local_rank: int, allowed_backends: str | None) -> Rig:
+def _live_gpu(local_rank: int, allowed_backends: str | None) -> Gpu:
     # Only the worker imports torch.
-    from autotune_model.measure.live import numbered_gpu_rig
+    from autotune_model.measure.live import numbered_gpu
 
-    return numbered_gpu_rig(local_rank, allowed_backends)
+    return numbered_gpu(local_rank, allowed_backends)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.arguments import positive_float
-from autotune_model.cli.commands.gpu_job import add_layer_arguments, gpu_rig, requested_layers
+from autotune_model.cli.commands.gpu_job import add_layer_arguments, requested_layers, worker_gpu
 from autotune_model.cli.commands.warmup_report import warmup_report
 from autotune_model.search import EFFORTS
 from autotune_model.store.gpu_store import Store
@@ -42,9 +42,9 @@ def run(args: Namespace) -> Report:
 
 
 def warm_up_gpu(layers: Sequence[Layer], options: Options, backends: str | None) -> Report:
-    with joined_ranks() as ranks, gpu_rig(ranks.local_rank, backends) as rig:
-        store = Store(rig.facts())
-        warmup = warm_up(rig, store, layers, options, ranks)
+    with joined_ranks() as ranks, worker_gpu(ranks.local_rank, backends) as gpu:
+        store = Store(gpu.setup)
+        warmup = warm_up(gpu, store, layers, options, ranks)
         for dtype_name in {layer.problem.output_dtype for layer in layers}:
-            rig.prepare_quantizer(dtype_name)
-    return warmup_report(store.facts.device.name, warmup) if ranks.rank == 0 else Report(None, "")
+            gpu.prepare_quantizer(dtype_name)
+    return warmup_report(store.setup.device.name, warmup) if ranks.rank == 0 else Report(None, "")

@@ -64,7 +64,7 @@ def format_regret(percent: Mapping[str, float]) -> str:
 def _only_tuned(recording: Recording, warmup: Warmup) -> Recording:
     problems = {tuned.outcome.problem for layer in warmup.layers for tuned in layer.results}
     sweep = recording.sweep
-    return Recording(sweep.select([contest.problem in problems for contest in sweep.conditions]))
+    return Recording(sweep.select([each.problem in problems for each in sweep.conditions]))
 
 
 def _row(layer_name: str, tuned: Tuned, recording: Recording | None) -> dict[str, Any]:

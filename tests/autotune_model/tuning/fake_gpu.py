@@ -1,4 +1,4 @@
-"""A pretend GPU over CPU tensors, so that the real rig, tuner and dispatch run with no card."""
+"""A pretend GPU over CPU tensors, so that the real bench, tuner and dispatch run with no card."""
 
 from collections import Counter
 from contextlib import nullcontext
@@ -7,7 +7,7 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu
 
 from autotune_model import ops, timing
-from autotune_model.measure import live as live_rig
+from autotune_model.measure import live
 from autotune_model.ops import dispatcher, plans, runtime
 from autotune_model.runners import first_use, nvfp4, unified
 from autotune_model.runners.base import Runner, UnsupportedError
@@ -57,9 +57,8 @@ class FakeGpu(Runner):
             (unified, "_BUILT_IN", {}),
             (unified, "_runners", {"toy": self}),
             (unified, "kernel_cache", lambda: self),
-            (live_rig, "kernel_cache", lambda: self),
-            (live_rig, "live_device", lambda index: self.device),
-            (live_rig, "_context_works", lambda gpu: not self.is_ruined),
+            (dispatcher, "live_device", lambda index: self.device),
+            (live, "_context_works", lambda gpu: not self.is_ruined),
             (tuner, "shipped_tables", lambda device_name: ()),
             (dispatcher, "shipped_tables", lambda device_name: ()),
             (timing, "Timer", self._timer),

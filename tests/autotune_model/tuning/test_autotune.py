@@ -10,7 +10,7 @@ import torch
 import autotune_model
 from autotune_model import autotune, ops
 from autotune_model.measure import workloads
-from autotune_model.measure.rig import GpuLostError
+from autotune_model.measure.gpu import GpuLostError
 from autotune_model.ops import plans, runtime
 from autotune_model.ops.dispatcher import CacheMissError
 from autotune_model.runners import first_use, nvfp4, quantize

@@ -8,21 +8,25 @@ import torch
 
 from autotune_model.cli.commands import demo, gpu_job
 from autotune_model.cost_models.tables import read_table, write_table
-from autotune_model.measure.rig import Listing
 from autotune_model.shapes import LayerShape
 from autotune_model.store.gpu_store import Store
 from autotune_model.tuning.warmup import layers_of
-from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
+from tests.autotune_model.tuning.faulty_recording import (
+    MAX_TOKENS,
+    FaultyRecording,
+    small_sweep,
+    write_shapes,
+)
 from tests.command_line import error_of, json_of, run, text_of
 
 PROBLEMS = 3 * 4  # Shapes times buckets.
 
 
 @pytest.fixture
-def rig(monkeypatch):
-    rig = FaultyRig({})
-    monkeypatch.setattr(gpu_job, "IsolatedRig", lambda make_rig: rig)
-    return rig
+def recording(monkeypatch):
+    recording = FaultyRecording({})
+    monkeypatch.setattr(gpu_job, "WorkerGpu", lambda open_gpu: recording)
+    return recording
 
 
 @pytest.fixture
@@ -36,28 +40,28 @@ def unfinished(*words):
     return json.loads(out)
 
 
-def buckets(rig):
-    return [problem for problem in rig.recording.problems() if problem.m.bit_count() == 1]
+def buckets(recording):
+    return [problem for problem in recording.problems() if problem.m.bit_count() == 1]
 
 
 def picks(report):
     return [(row["n"], row["k"], row["m"], row["chosen"]) for row in report["problems"]]
 
 
-def test_warmup_shows_progress_and_a_second_run_times_nothing(rig, model):
+def test_warmup_shows_progress_and_a_second_run_times_nothing(recording, model):
     _, out, progress = run("warmup", *model, "--json")
     first = json.loads(out)
     assert f"{PROBLEMS}/{PROBLEMS}" in progress
-    assert 0 < first["summary"]["timings"] == len(rig.timed)
+    assert 0 < first["summary"]["timings"] == len(recording.timed)
     second = json_of("warmup", *model)
     assert second["summary"]["cached"] == PROBLEMS
-    assert len(rig.timed) == first["summary"]["timings"]
+    assert len(recording.timed) == first["summary"]["timings"]
     assert picks(second) == picks(first)
 
 
-def test_warmup_compiles_the_quantiser_too(rig, model):
+def test_warmup_compiles_the_quantiser_too(recording, model):
     prepared = []
-    rig.prepare_quantizer = prepared.append
+    recording.prepare_quantizer = prepared.append
     json_of("warmup", *model)
     assert prepared == ["bfloat16"]
 
@@ -67,56 +71,56 @@ def test_expert_layers_of_one_shape_are_tuned_as_far_as_any_of_them_goes():
     assert [layer.max_rows for layer in layers_of(shapes, max_tokens=10)] == [80]
 
 
-def test_layers_that_share_a_name_each_report_their_error(rig, tmp_path):
+def test_layers_that_share_a_name_each_report_their_error(recording, tmp_path):
     (tmp_path / "shapes.csv").write_text("layer,n,k\nmlp,64,32\nmlp,96,32\n")
     error = unfinished("warmup", tmp_path / "shapes.csv")["errors"]["mlp"]
     assert "N=64" in error
     assert "N=96" in error
 
 
-def test_a_stopped_warmup_resumes_where_it_was(rig, model):
-    rig.faults = {buckets(rig)[6]: "interrupts"}
+def test_a_stopped_warmup_resumes_where_it_was(recording, model):
+    recording.faults = {buckets(recording)[6]: "interrupts"}
     assert run("warmup", *model)[0] == 130
-    finished = {problem for problem, _ in rig.timed}
-    rig.faults, rig.timed = {}, []
+    finished = {problem for problem, _ in recording.timed}
+    recording.faults, recording.timed = {}, []
     assert json_of("warmup", *model)["summary"]["cached"] == len(finished) > 0
-    assert {problem for problem, _ in rig.timed} == set(buckets(rig)) - finished
+    assert {problem for problem, _ in recording.timed} == set(buckets(recording)) - finished
 
 
-def test_a_spent_budget_leaves_a_pick_for_every_shape_and_saves_no_guess(rig, model):
+def test_a_spent_budget_leaves_a_pick_for_every_shape_and_saves_no_guess(recording, model):
     summary = json_of("warmup", *model, "--budget=1e-9")["summary"]
     assert summary["problems"] == summary["predicted"] == PROBLEMS
-    assert Store(rig.facts()).winners() == []
+    assert Store(recording.setup).winners() == []
 
 
-def test_a_layer_that_fails_is_reported_and_the_others_are_tuned(rig, model):
-    rig.faults = {buckets(rig)[1]: "fails"}
+def test_a_layer_that_fails_is_reported_and_the_others_are_tuned(recording, model):
+    recording.faults = {buckets(recording)[1]: "fails"}
     report = unfinished("warmup", *model)
     assert [("it fails" in error) for error in report["errors"].values()] == [True]
     assert report["summary"]["problems"] == PROBLEMS - 4
 
 
-def test_timings_are_kept_for_later_warmups(rig, model, cache_dir):
+def test_timings_are_kept_for_later_warmups(recording, model, cache_dir):
     timings = json_of("warmup", *model)["summary"]["timings"]
     assert sum(len(read_table(path)) for path in cache_dir.rglob("*.parquet")) == timings
 
 
-def test_collect_resumes_and_ends_with_every_tactic(rig, model, tmp_path):
+def test_collect_resumes_and_ends_with_every_tactic(recording, model, tmp_path):
     output = tmp_path / "table.parquet"
     words = ("collect", *model, "--between=0", "--output", output)
-    rig.faults = {buckets(rig)[5]: "interrupts"}
+    recording.faults = {buckets(recording)[5]: "interrupts"}
     assert run(*words)[0] == 130
-    rig.faults, rig.timed = {}, []
+    recording.faults, recording.timed = {}, []
     json_of(*words)
-    assert {problem for problem, _ in rig.timed} == set(buckets(rig)[5:])
+    assert {problem for problem, _ in recording.timed} == set(buckets(recording)[5:])
     collected = {(row.problem, row.candidate, row.latency_us) for row in read_table(output)}
-    recorded = [row for row in small_sweep() if row.problem in buckets(rig)]
+    recorded = [row for row in small_sweep() if row.problem in buckets(recording)]
     assert collected == {(row.problem, row.candidate, row.latency_us) for row in recorded}
     assert json_of(*words)["new_rows"] == 0
     assert [path.name for path in tmp_path.glob("table*")] == ["table.parquet"]
 
 
-def test_collect_replaces_a_changed_kernels_rows_and_keeps_other_gpus(rig, model, tmp_path):
+def test_collect_replaces_a_changed_kernels_rows_and_keeps_other_gpus(recording, model, tmp_path):
     output = tmp_path / "table.parquet"
     row = next(iter(small_sweep()))
     old = replace(row, candidate=replace(row.candidate, version="old"), latency_us=1.0)
@@ -126,53 +130,53 @@ def test_collect_replaces_a_changed_kernels_rows_and_keeps_other_gpus(rig, model
     assert kept == ["Another GPU"]
 
 
-def test_collect_draws_the_same_token_counts_between_buckets_on_every_run(rig, model, tmp_path):
+def test_collect_draws_the_same_extra_token_counts_on_every_run(recording, model, tmp_path):
     asked = []
-    rig.listing = lambda problem: asked.append(problem) or Listing([], frozenset())
+    recording.candidates = lambda problem: asked.append(problem) or []
     for _ in range(2):
         json_of("collect", model[0], "--output", tmp_path / "table.parquet")
     assert asked[:45] == asked[45:]
     assert sum(problem.m.bit_count() > 1 for problem in asked[:45]) == 3 * 2
 
 
-def test_warmup_can_cover_layers_with_a_bias(rig, model):
+def test_warmup_can_cover_layers_with_a_bias(recording, model):
     errors = unfinished("warmup", *model, "--bias")["errors"]  # The recording has none.
     assert [name.endswith(" + bias") for name in errors] == [True] * 3
 
 
-def test_collect_says_what_its_time_limit_left(rig, model, tmp_path):
+def test_collect_says_what_its_time_limit_left(recording, model, tmp_path):
     words = ("collect", *model, "--between=0", "--output", tmp_path / "table.parquet")
     assert unfinished(*words, "--time-limit=1e-9")["unfinished"] == PROBLEMS
 
 
-def test_collect_never_overwrites_another_kind_of_file(rig, model):
+def test_collect_never_overwrites_another_kind_of_file(recording, model):
     assert "not a readable parquet file" in error_of("collect", *model, "--output", model[0])
     assert "not a readable parquet file" in error_of("collect", *model, "--output", ".")
-    assert not rig.timed
+    assert not recording.timed
 
 
-def test_audit_measures_the_regret_of_a_bad_winner(rig, model):
+def test_audit_measures_the_regret_of_a_bad_winner(recording, model):
     json_of("warmup", *model, "--effort=exhaustive")
-    store = Store(rig.facts())
+    store = Store(recording.setup)
     winner = store.winners()[0]
-    candidates = rig.recording.candidates(winner.problem)
-    worst = max(candidates, key=lambda each: rig.recording.latency_us(winner.problem, each))
+    candidates = recording.candidates(winner.problem)
+    worst = max(candidates, key=lambda each: recording.latency_us(winner.problem, each))
     store.add(replace(winner, tactic=worst.tactic))
     summary = json_of("audit", "--sample=99", "--tunes=0")["summary"]
-    expected = 100 * rig.recording.regret(winner.problem, worst)
+    expected = 100 * recording.regret(winner.problem, worst)
     assert summary["regret_percent"]["worst"] == pytest.approx(expected)
 
 
-def test_audit_counts_flips_only_when_timings_are_noisy(rig, model):
+def test_audit_counts_flips_only_when_timings_are_noisy(recording, model):
     json_of("warmup", *model)
-    saved = Store(rig.facts()).winners()
+    saved = Store(recording.setup).winners()
     assert json_of("audit", "--sample=4", "--tunes=2")["summary"]["flips"]["flip_rate_percent"] == 0
-    rig.noise = 0.5
+    recording.noise = 0.5
     assert json_of("audit", "--sample=9", "--tunes=4")["summary"]["flips"]["flip_rate_percent"] > 0
-    assert Store(rig.facts()).winners() == saved
+    assert Store(recording.setup).winners() == saved
 
 
-def test_audit_of_an_empty_cache_says_what_to_do(rig):
+def test_audit_of_an_empty_cache_says_what_to_do(recording):
     assert "run warmup" in error_of("audit")
 
 

@@ -10,8 +10,8 @@ import torch
 
 import autotune_model
 from autotune_model import autotune, ops
-from autotune_model.measure.live import numbered_gpu_rig
-from autotune_model.measure.worker import IsolatedRig
+from autotune_model.measure.live import numbered_gpu
+from autotune_model.measure.worker import WorkerGpu
 from autotune_model.runners import nvfp4
 from autotune_model.runners.base import Runner
 from autotune_model.runners.check import matches_reference
@@ -115,16 +115,16 @@ class PlantedRunner(Runner):
         return launch
 
 
-def rig_with_planted_faults():
+def gpu_with_planted_faults():
     register_runner(PlantedRunner())
-    return numbered_gpu_rig(0, "planted,cublaslt")
+    return numbered_gpu(0, "planted,cublaslt")
 
 
 def test_a_faulting_and_a_hanging_kernel_each_cost_one_restart():
-    with closing(IsolatedRig(rig_with_planted_faults, hang_s=4)) as rig:
-        tuner = Tuner(rig, Store(rig.facts()), Options("exhaustive"))
+    with closing(WorkerGpu(gpu_with_planted_faults, hang_s=4)) as gpu:
+        tuner = Tuner(gpu, Store(gpu.setup), Options("exhaustive"))
         first, second = (tuner.tune(Problem(m, 1024, 1024)).outcome for m in (16, 32))
-    assert rig.restarts == 2
+    assert gpu.restarts == 2
     assert first.chosen.backend == second.chosen.backend == "cublaslt"
     assert [failure.candidate.backend for failure in first.failures] == ["planted"] * 3
     assert not second.failures

@@ -11,8 +11,13 @@ import pytest
 
 from autotune_model.cost_models.tables import read_table
 from autotune_model.store.gpu_store import Store
-from tests.autotune_model.tuning import toy_rigs
-from tests.autotune_model.tuning.toy_rigs import MAX_TOKENS, FaultyRig, small_sweep, write_shapes
+from tests.autotune_model.tuning import faulty_recording
+from tests.autotune_model.tuning.faulty_recording import (
+    MAX_TOKENS,
+    FaultyRecording,
+    small_sweep,
+    write_shapes,
+)
 
 RANKS = 4  # One more than there are layers.
 
@@ -34,7 +39,15 @@ def launch(tmp_path):
                 "AUTOTUNE_MODEL_CACHE_DIR": str(tmp_path / f"machine{rank}"),
                 "FAULT": (faults or {}).get(rank, ""),
             }
-            words = [sys.executable, "-m", toy_rigs.__name__, command, *model, *flags, "--json"]
+            words = [
+                sys.executable,
+                "-m",
+                faulty_recording.__name__,
+                command,
+                *model,
+                *flags,
+                "--json",
+            ]
             root = Path(__file__).parents[3]
             processes.append(
                 subprocess.Popen(words, env=environment, cwd=root, stdout=subprocess.PIPE)
@@ -53,7 +66,7 @@ def test_after_a_rank_dies_a_rerun_does_only_what_is_missing(launch, tmp_path, m
     def saved():
         for rank in range(RANKS):
             monkeypatch.setenv("AUTOTUNE_MODEL_CACHE_DIR", str(tmp_path / f"machine{rank}"))
-            yield set(Store(FaultyRig({}).facts()).winners())
+            yield set(Store(FaultyRecording({}).setup).winners())
 
     codes, _ = launch("warmup", faults={1: "crashes", 2: "fails"})
     assert all(codes)

@@ -1,20 +1,19 @@
-"""Rigs over a small slice of the recorded H100 sweep, for tests that start real processes."""
+"""A small slice of the recorded H100 sweep, for tests that start real processes."""
 
 import os
 import random
 import sys
 import time
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from autotune_model.cli import main as cli
 from autotune_model.cli.commands import gpu_job
 from autotune_model.cost_models.tables import read_table, table_of
-from autotune_model.measure.recorded import RecordedRig
-from autotune_model.measure.replay import Recording
-from autotune_model.measure.rig import GpuLostError
+from autotune_model.measure.gpu import GpuLostError
+from autotune_model.measure.replay import Recording, ReplayBench
 from autotune_model.tactics.errors import TacticFailedError
 
 SWEEP = Path(__file__).parents[3] / "benchmarks" / "data" / "h100.parquet"
@@ -28,36 +27,38 @@ def small_sweep(shape_count=3, max_tokens=MAX_TOKENS):
     shapes = list(dict.fromkeys((c.problem.n, c.problem.k) for c in table.conditions))[:shape_count]
     wanted = [
         (problem.n, problem.k) in shapes and problem.m <= max_tokens and "nvfp4" in problem.dtype
-        for problem in (contest.problem for contest in table.conditions)
+        for problem in (each.problem for each in table.conditions)
     ]
     rows = table.select(wanted)
     return table_of([replace(row, problem=replace(row.problem, dtype="nvfp4")) for row in rows])
 
 
 def write_shapes(path, table):
-    shapes = dict.fromkeys((contest.problem.n, contest.problem.k) for contest in table.conditions)
+    shapes = dict.fromkeys((each.problem.n, each.problem.k) for each in table.conditions)
     path.write_text("n,k\n" + "".join(f"{n},{k}\n" for n, k in shapes))
     return str(path)
 
 
-@dataclass
-class FaultyRig(RecordedRig):
+class FaultyRecording(Recording):
     """``faults`` maps a tactic, or a problem, to what timing it does."""
 
-    faults: dict
-    noise: float = 0.0
+    def __init__(self, faults, noise=0.0):
+        super().__init__(small_sweep())
+        self.faults, self.noise, self.timed = faults, noise, []
 
-    def __post_init__(self):
-        super().__init__(Recording(small_sweep()))
-        self.timed = []
+    def bench(self, problem):
+        return FaultyBench(self, problem)
 
-    def prepare(self, problem, tactic):
-        if self.faults.get(tactic) == "hangs when bound":
+
+class FaultyBench(ReplayBench):
+    def prepare(self, candidate):
+        if self.recording.faults.get(candidate.tactic) == "hangs when bound":
             time.sleep(600)
-        super().prepare(problem, tactic)
+        super().prepare(candidate)
 
-    def measure(self, problem, tactic, best_us):
-        match self.faults.get(tactic) or self.faults.get(problem):
+    def measure(self, candidate, best_us):
+        faults, tactic = self.recording.faults, candidate.tactic
+        match faults.get(tactic) or faults.get(self.problem):
             case "crashes":
                 os._exit(11)
             case "hangs":
@@ -68,15 +69,15 @@ class FaultyRig(RecordedRig):
                 raise TacticFailedError("it fails")
             case "interrupts":
                 raise KeyboardInterrupt
-        self.timed.append((problem, tactic))
-        factor = 1 + self.noise * random.random()
-        return [factor * us for us in super().measure(problem, tactic, best_us)]
+        self.recording.timed.append((self.problem, tactic))
+        factor = 1 + self.recording.noise * random.random()
+        return [factor * us for us in super().measure(candidate, best_us)]
 
 
 if __name__ == "__main__":
     # One rank of the real command line, on a noisy recording. FAULT applies to its last bucket.
     last_buckets = [c.problem for c in small_sweep().conditions if c.problem.m == MAX_TOKENS]
-    rig = FaultyRig(dict.fromkeys(last_buckets, os.environ.get("FAULT")), noise=0.1)
-    gpu_job.IsolatedRig = lambda make_rig: rig
-    with closing(rig):
+    gpu = FaultyRecording(dict.fromkeys(last_buckets, os.environ.get("FAULT")), noise=0.1)
+    gpu_job.WorkerGpu = lambda open_gpu: gpu
+    with closing(gpu):
         sys.exit(cli.main(sys.argv[1:]))
