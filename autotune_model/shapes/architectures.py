@@ -1,5 +1,6 @@
 """Which blocks each architecture is made of, and from that a model's quantised shapes."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from autotune_model.shapes import blocks
 from autotune_model.shapes.blocks import Linear, Model
 from autotune_model.shapes.checkpoint import Checkpoint
 from autotune_model.shapes.layer_shape import LayerShape
-from autotune_model.shapes.quantized_modules import QuantizedModules
+from autotune_model.shapes.quantized_modules import NVFP4, QuantizedModules
 from autotune_model.tactics.errors import InputError
 
 MAX_LAYERS = 1024
@@ -142,6 +143,9 @@ def model_shapes(checkpoint: Checkpoint, tp: int, ep: int) -> list[LayerShape]:
         defaults = architecture.nested_defaults if checkpoint.is_nested else {}
         config = {"head_dim": architecture.head_dim, **defaults, **checkpoint.text_config}
         quantized = QuantizedModules(checkpoint.quantization)
+        formats = {scheme.weights for scheme in quantized.schemes}
+        if formats and NVFP4 not in formats:
+            logging.getLogger(__name__).warning("This checkpoint holds no NVFP4.")
         shapes = list(dict.fromkeys(_shapes(architecture, Model(config, tp, ep), quantized)))
         if not shapes:
             raise InputError("the quantisation config leaves no layer in NVFP4")
@@ -178,7 +182,7 @@ def _shapes(
                     shapes = _quantized_shapes(linear, f"model.layers.{index}", quantized)
                     found.update(shape.layer for shape in shapes)
                     yield from shapes
-    if quantized.includes(["lm_head"]):
+    if _includes(quantized, ["lm_head"]):
         # TensorRT-LLM pads the vocabulary until the ranks divide it.
         yield LayerShape("lm_head", -(-model.size("vocab_size") // model.tp), model.hidden)
 
@@ -186,8 +190,8 @@ def _shapes(
 def _quantized_shapes(linear: Linear, layer: str, quantized: QuantizedModules) -> list[LayerShape]:
     def is_quantized(part: str) -> bool:
         names = {part, linear.name, linear.aliases.get(part, part)}
-        return quantized.includes(
-            [f"{layer}.{at}.{name}" for at in linear.parents for name in names]
+        return _includes(
+            quantized, [f"{layer}.{at}.{name}" for at in linear.parents for name in names]
         )
 
     parts = {part: n for part, n in linear.parts.items() if is_quantized(part)}
@@ -198,3 +202,13 @@ def _quantized_shapes(linear: Linear, layer: str, quantized: QuantizedModules) -
         LayerShape(linear.label_prefix + name, n, linear.k, linear.experts, linear.rows_per_token)
         for name, n in parts.items()
     ]
+
+
+def _includes(quantized: QuantizedModules, names: list[str]) -> bool:
+    names += [f"language_model.{name}" for name in names] + [
+        name.replace("model.", "model.language_model.", 1) for name in names
+    ]
+    if not any(scheme.weights == NVFP4 for scheme in quantized.schemes):
+        return not quantized.is_excluded(*names)
+    scheme = quantized.scheme(*names)
+    return scheme is not None and scheme.weights == NVFP4

@@ -1,96 +1,125 @@
-"""Which modules of a checkpoint hold NVFP4 weights, by ModelOpt's or compressed-tensors' rules."""
+"""The format of each module of a checkpoint, by compressed-tensors' rules or by ModelOpt's."""
 
-import fnmatch
-import logging
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from autotune_model.shapes.layer_shape import SCALE_BLOCK
+from autotune_model.shapes.module_patterns import CompressedTensorsPatterns, ModelOptPatterns
 from autotune_model.tactics.errors import InputError
 
-logger = logging.getLogger(__name__)
+NVFP4 = "NVFP4"
+LINEAR_CLASSES = ("Linear", "Module")
 
-_EXCLUSION_KEYS = ("exclude_modules", "ignore", "modules_to_not_convert")
-_NVFP4_WEIGHTS = {"num_bits": 4, "type": "float", "group_size": SCALE_BLOCK}
+_EXCLUSION_KEYS = ("exclude_modules", "ignore", "modules_to_not_convert", "ignored_layers")
+# ModelOpt's algorithms and compressed-tensors' presets. W4A8_NVFP4_FP8 has blocks of 32.
+_NVFP4_NAMES = {NVFP4, "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4", "NVFP4A16"}
+_EIGHT_BIT_NAME = re.compile(r"(FBGEMM_|MX)?FP8.*|INT8.*|W8A.*|UNQUANTIZED")
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    weights: str  # NVFP4, or another format's name for messages: "FP8", "INT4", "AWQ".
+    quantizes_activations: bool
+    settings: Mapping[str, Any]  # The config group, or ModelOpt's entry, as written.
+
+    @property
+    def has_eight_bits(self) -> bool:
+        return bool(_EIGHT_BIT_NAME.fullmatch(self.weights))
 
 
 class QuantizedModules:
-    """A checkpoint with no NVFP4 in it is taken as one that is about to be converted."""
+    """Reads a ``quantization_config``, or the ``quantization`` of an hf_quant_config.json."""
 
     def __init__(self, quantization: Mapping[str, Any]) -> None:
+        method = str(quantization.get("quant_method") or "")
+        # ModelOpt also writes config groups, but with its own wildcards and only as a summary.
+        self.is_compressed_tensors = "config_groups" in quantization and not (
+            method.startswith("modelopt") or quantization.get("quant_algo")
+        )
+        patterns = CompressedTensorsPatterns if self.is_compressed_tensors else ModelOptPatterns
+        keys = ("ignore",) if self.is_compressed_tensors else _EXCLUSION_KEYS
         try:
-            targets = _nvfp4_targets(quantization)
-            self._targets = _Patterns(targets or ["*"])
-            self._excluded = _Patterns(
-                [pattern for key in _EXCLUSION_KEYS for pattern in _list(quantization, key)]
+            self._schemes = (
+                _group_schemes(quantization)
+                if self.is_compressed_tensors
+                else _modelopt_schemes(quantization)
+            )
+            self._targets = patterns(self._schemes)
+            self._excluded = patterns(
+                pattern for key in keys for pattern in _names(quantization.get(key), key)
             )
         except (AttributeError, TypeError, re.error) as error:
             raise InputError(f"the quantisation config is malformed: {error}") from error
-        method = quantization.get("quant_algo") or quantization.get("quant_method")
-        if method and not targets:
-            logger.warning("This checkpoint (%r) holds no NVFP4; reading it as if it did.", method)
 
-    def includes(self, names: Collection[str]) -> bool:
-        """``names`` are the spellings of one module, each from ``model.`` or ``lm_head`` down."""
-        spellings = [spelling for name in names for spelling in _spellings(name)]
-        return self._targets.match(spellings) and not self._excluded.match(spellings)
+    @property
+    def schemes(self) -> Collection[Scheme]:
+        return self._schemes.values()
 
+    def scheme(self, *names: str, classes: Collection[str] = LINEAR_CLASSES) -> Scheme | None:
+        """None for a module that is not quantised.
 
-class _Patterns:
-    """Names, wildcards and ``re:`` expressions. A parent's name stands for all its children."""
+        ``names`` are the full names under which the config may know this one module, and
+        ``classes`` are the names of its class and its base classes.
+        """
+        target = self._targets.find(names, classes)
+        if target is None or self.is_excluded(*names, classes=classes):
+            return None
+        return self._schemes[target]
 
-    def __init__(self, patterns: Collection[str]) -> None:
-        # Checkpoints list tens of thousands of plain names, so those go in a set.
-        self._names: set[str] = set()
-        self._expressions: list[re.Pattern[str]] = []
-        wildcards = []
-        for pattern in patterns:
-            if pattern.startswith("re:"):
-                self._expressions.append(re.compile(pattern.removeprefix("re:")))
-            elif re.search(r"[*?\[]", pattern):
-                wildcards.append(fnmatch.translate(pattern))
-            else:
-                self._names.add(pattern)
-        self._wildcards = re.compile("|".join(wildcards) or "(?!)")
-
-    def match(self, names: Collection[str]) -> bool:
-        return any(self._match(name) for name in names)
-
-    def _match(self, name: str) -> bool:
-        parts = name.split(".")
-        for end in range(len(parts), 0, -1):
-            if self._wildcards.match(".".join(parts[:end])):
-                return True
-            if any(".".join(parts[start:end]) in self._names for start in range(end)):
-                return True
-        return any(expression.match(name) for expression in self._expressions)
+    def is_excluded(self, *names: str, classes: Collection[str] = LINEAR_CLASSES) -> bool:
+        return self._excluded.find(names, classes) is not None
 
 
-def _nvfp4_targets(quantization: Mapping[str, Any]) -> list[str]:
+def _group_schemes(quantization: Mapping[str, Any]) -> dict[str, Scheme]:
+    """Where two groups have one target, the later group has it."""
+    schemes: dict[str, Scheme] = {}
+    for name, group in (quantization.get("config_groups") or {}).items():
+        if isinstance(group, list):  # A preset's name, with its targets.
+            targets, scheme = group, _named_scheme(name, {})
+        else:
+            weights = _weight_format(group.get("weights"))
+            targets = group.get("targets")
+            scheme = Scheme(weights, bool(group.get("input_activations")), group)
+        schemes |= dict.fromkeys(_names(targets, "targets"), scheme)
+    return schemes
+
+
+def _weight_format(weights: Mapping[str, Any] | None) -> str:
+    if not weights:
+        return "UNQUANTIZED"
+    bits, is_float = weights.get("num_bits", 8), str(weights.get("type")).lower() == "float"
+    if is_float and bits == 4:
+        return {SCALE_BLOCK: NVFP4, 32: "MXFP4"}.get(weights.get("group_size", 0), "FP4")
+    return f"{'FP' if is_float else 'INT'}{bits}"
+
+
+def _modelopt_schemes(quantization: Mapping[str, Any]) -> dict[str, Scheme]:
     if by_layer := quantization.get("quantized_layers"):
-        return [name for name, scheme in by_layer.items() if _names_nvfp4(scheme)]
-    if _names_nvfp4(quantization):
-        return ["*"]
-    return [
-        "*" if target == "Linear" else target
-        for group in (quantization.get("config_groups") or {}).values()
-        if _NVFP4_WEIGHTS.items() <= (group.get("weights") or {}).items()
-        for target in _list(group, "targets") or ["*"]
-    ]
+        return {
+            name: _named_scheme(entry.get("quant_algo"), entry) for name, entry in by_layer.items()
+        }
+    if name := quantization.get("quant_algo"):
+        return {"*": _named_scheme(name, quantization)}
+    if groups := _group_schemes(quantization):
+        return {"*" if target == "Linear" else target: scheme for target, scheme in groups.items()}
+    name = quantization.get("quant_method")
+    # With no algorithm, ModelOpt has quantised only the KV cache.
+    return {"*": _named_scheme(name, quantization)} if name and name != "modelopt" else {}
 
 
-def _names_nvfp4(scheme: Mapping[str, Any]) -> bool:
-    return "NVFP4" in str(scheme.get("quant_algo")).upper()
+def _named_scheme(name: object, settings: Mapping[str, Any]) -> Scheme:
+    algorithm = str(name or "unquantized").upper()
+    weights = algorithm
+    if algorithm in _NVFP4_NAMES:
+        block = settings.get("group_size") or SCALE_BLOCK
+        weights = NVFP4 if block == SCALE_BLOCK else f"FP4 in blocks of {block}"
+    return Scheme(weights, "A16" not in algorithm, settings)
 
 
-def _list(settings: Mapping[str, Any], key: str) -> list[str]:
-    value = settings.get(key) or []
+def _names(value: object, key: str) -> list[str]:
+    value = value or []
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise TypeError(f"{key} is not a list of names")
     return value
-
-
-def _spellings(name: str) -> set[str]:
-    """A multimodal checkpoint nests the language model under one of two prefixes."""
-    return {name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)}
