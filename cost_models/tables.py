@@ -1,13 +1,11 @@
 """Perf tables: timings of tactics, kept as parquet. A sweep is a table that holds every tactic."""
 
 import ast
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +13,7 @@ import pyarrow.parquet as pq
 
 from autotune_model.cost_models import table_schema as schema
 from autotune_model.cost_models.arrays import Floats, Ints
+from autotune_model.files.atomic import replacing
 from autotune_model.tactics.candidate import Candidate, SubTactic, TimingMode
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.geometry import Geometry
@@ -124,15 +123,16 @@ def write_table(path: Path | str, measurements: Sequence[Measurement]) -> None:
     write_rows(Path(path), schema.checked_rows(schema.rows_of(measurements), str(path)))
 
 
-def write_rows(path: Path, rows: pa.Table) -> None:
-    """Atomic: a reader sees the old file or the whole new one."""
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}-{uuid4().hex}.tmp")
-    try:
-        stamped = rows.replace_schema_metadata(schema.SCHEMA.metadata)
-        pq.write_table(stamped, unfinished, compression="zstd")
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+def write_rows(path: Path, rows: pa.Table, *, sync: bool = True) -> None:
+    with replacing(path, sync=sync) as file:
+        file.write(parquet_bytes(rows))
+
+
+def parquet_bytes(rows: pa.Table) -> bytes:
+    stamped = rows.replace_schema_metadata(schema.SCHEMA.metadata)
+    stream = pa.BufferOutputStream()
+    pq.write_table(stamped, stream, compression="zstd", write_page_checksum=True)
+    return bytes(stream.getvalue())
 
 
 def shipped_tables(device_name: str | None = None) -> tuple[Table, ...]:

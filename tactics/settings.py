@@ -6,9 +6,13 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from autotune_model.tactics.candidate import TimingMode
+from autotune_model.tactics.errors import InputError
 
 # TensorRT-LLM passes on to its workers only variables that start with TLLM or TRTLLM.
 HOST_SWITCH = "TLLM_AUTOTUNE_MODEL"
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
 
 
 def cache_dir() -> Path:
@@ -36,23 +40,34 @@ def precompiled_kernel_dir() -> Path | None:
 
 def strict() -> bool:
     """AUTOTUNE_MODEL_STRICT=1: a GEMM that no warm-up covered is an error."""
-    return os.environ.get("AUTOTUNE_MODEL_STRICT") == "1"
+    return switch("AUTOTUNE_MODEL_STRICT")
 
 
 def timing_mode() -> TimingMode:
     """AUTOTUNE_MODEL_EAGER=1: tune for, and serve, a model that runs without CUDA graphs."""
-    return "eager" if os.environ.get("AUTOTUNE_MODEL_EAGER") == "1" else "graph_cold"
+    return "eager" if switch("AUTOTUNE_MODEL_EAGER") else "graph_cold"
 
 
 def host_switch() -> str:
     """TLLM_AUTOTUNE_MODEL: "1" or an effort turns the host plugin on. Empty when it is off."""
-    value = os.environ.get(HOST_SWITCH, "").strip().lower()
-    return "" if value in ("0", "false", "no", "off") else value
+    return _word(HOST_SWITCH)
+
+
+def switch(variable: str) -> bool:
+    if (word := _word(variable)) not in ("", "1"):
+        raise InputError(f"{variable} must be one of {', '.join(_ON + _OFF)}, not {word!r}")
+    return word == "1"
 
 
 def expand_home(path: str | Path) -> Path:
     """``Path.expanduser`` would raise for a name that only looks like a user's: "~shapes.csv"."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _word(variable: str) -> str:
+    """Every way to say on gives "1", and every way to say off gives ""."""
+    word = os.environ.get(variable, "").strip().lower()
+    return "1" if word in _ON else "" if word in _OFF else word
 
 
 def _folder(variable: str) -> Path | None:

@@ -1,1 +1,1 @@
-"""Text and CSV files, as people save them."""
+"""Reads text and CSV files as people save them, and writes any file whole."""

@@ -3,10 +3,10 @@
 import ast
 import importlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from functools import cache
@@ -15,6 +15,7 @@ from queue import SimpleQueue
 
 from filelock import FileLock
 
+from autotune_model.files.atomic import write_file
 from autotune_model.runners.compile.kernel_file import ENTRY_POINT, is_intact, with_checksum
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 
@@ -25,12 +26,16 @@ def compile_to(spec: KernelSpec, path: Path) -> None:
         if is_intact(path):
             return
         compiled = importlib.import_module(spec.module).build(spec.arch, *spec.parameters)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as scratch:
+        # A fixed name, so that the next try clears what a killed compile left.
+        (scratch := path.with_name(f".building-{path.stem}")).mkdir(exist_ok=True)
+        try:
             object_file, library = Path(scratch, "kernel.o"), Path(scratch, "kernel.so")
             compiled.export_to_c(str(object_file), function_name=ENTRY_POINT)
             _link(object_file, library)
-            library.write_bytes(with_checksum(library.read_bytes()))
-            library.replace(path)
+            path.unlink(missing_ok=True)  # A damaged one may be another user's.
+            write_file(path, with_checksum(library.read_bytes()))
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _link(object_file: Path, library: Path) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.report.result import read_result
+from autotune_model.files.atomic import write_file
 from autotune_model.tactics.errors import InputError
 
 
@@ -40,6 +41,6 @@ def run(args: Namespace) -> Report:
     else:
         charts = list(draw_charts(result))
         content = render_page(result, charts)
-    args.output.write_text(content, encoding="utf-8", errors="replace")
+    write_file(args.output, content.encode(errors="replace"))
     data = {"path": str(args.output), "charts": [chart.title for chart in charts]}
     return Report(data, f"Wrote {args.output}")

@@ -1,6 +1,8 @@
 """``autotune-model trtllm-cache``: fills TensorRT-LLM's autotuner cache with no weights loaded."""
 
 import importlib
+import shutil
+import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.arguments import add_model_arguments, token_count
 from autotune_model.cli.text_table import printable
+from autotune_model.files.atomic import write_file
 from autotune_model.hosts import plugin
 from autotune_model.hosts.trtllm.files import cache_sections
 from autotune_model.search import EFFORTS
@@ -45,6 +48,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
+    # The host rewrites its file in place, so it is given a copy.
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch, "cache.json")
+        if args.output.exists():
+            shutil.copyfile(args.output, draft)
+        report = _fill(draft, args)
+        write_file(args.output, draft.read_bytes())
+    return report
+
+
+def _fill(draft: Path, args: Namespace) -> Report:
     shapes = load_shapes(args.model, args.tp, args.ep)
     dense = list(dict.fromkeys((shape.n, shape.k) for shape in shapes if shape.experts is None))
     # The host serves M from the bucket at or below it, and never looks up any other size.
@@ -56,7 +70,7 @@ def run(args: Namespace) -> Report:
     args.output.parent.mkdir(parents=True, exist_ok=True)
     plugin.install(args.effort)
     try:
-        with autotuner.autotune(cache_path=str(args.output)):
+        with autotuner.autotune(cache_path=str(draft)):
             for problem in problems:
                 _call_op(problem, args.backends)
     finally:
@@ -65,11 +79,11 @@ def run(args: Namespace) -> Report:
     # The 1.2 line refuses a file that lacks a section for each rank.
     for rank in range(1, args.tp):
         if f"rank_{rank}" in sections:  # Saving would overwrite what that rank tuned for itself.
-            cache.load_cache(str(args.output), rank)
+            cache.load_cache(str(draft), rank)
             cache.cache = entries | cache.cache
         else:
             cache.cache = dict(entries)
-        cache.save_cache(str(args.output), rank)
+        cache.save_cache(str(draft), rank)
     left = [shape.layer for shape in shapes if shape.experts is not None]
     data = {"output": str(args.output), "entries": len(entries), "layers_left": left}
     text = f"{args.output} has {len(entries)} entries, for {len(dense)} shapes."

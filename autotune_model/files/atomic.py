@@ -1,0 +1,114 @@
+"""The one way in which a file is written: whole, or not at all."""
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+DRAFT_PREFIX = ".autotune-model-draft-"
+
+
+def write_file(path: Path | str, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path | str, *, sync: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of ``path`` if the block ends without an error.
+
+    The owner and mode stay, and a symlink is written through. With ``sync=False``, a power cut
+    may leave the file empty.
+    """
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # Such as /dev/stdout.
+            with Path(path).open("wb") as stream:
+                yield stream
+            return
+        target = Path(os.path.realpath(path))
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        remove_abandoned_drafts(target.parent)
+        with _draft(target.parent) as (draft, file):
+            keeps_owner = _take_owner_and_mode(file, target)
+            yield file
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+            if not (keeps_owner and _renamed(draft, target)):
+                _overwrite(target, draft.read_bytes())
+    except OSError as error:
+        if error.errno and (not error.filename or DRAFT_PREFIX in str(error.filename)):
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
+        raise
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Those of killed writers, whose locks the system has released."""
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        with suppress(OSError), draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    while True:
+        draft = folder / f"{DRAFT_PREFIX}{os.urandom(8).hex()}"
+        with draft.open("xb") as file:
+            try:
+                with suppress(OSError):  # Where nothing can be locked, nothing is removed either.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # Until it was locked, it looked abandoned.
+                    yield draft, file
+                    return
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+def _take_owner_and_mode(file: BinaryIO, target: Path) -> bool:
+    """False if the target is someone else's, or has other names."""
+    if not target.exists():
+        return True
+    old, new = target.stat(), os.fstat(file.fileno())
+    try:
+        os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+        if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+            os.fchown(file.fileno(), old.st_uid, old.st_gid)
+    except OSError:
+        return False
+    return old.st_nlink <= 1
+
+
+def _renamed(draft: Path, target: Path) -> bool:
+    try:
+        draft.replace(target)
+    except OSError as error:
+        if error.errno != errno.EBUSY:  # A single file that is mounted into a container.
+            raise
+        return False
+    return True
+
+
+def _overwrite(target: Path, content: bytes) -> None:
+    """For a file that must stay the same file. It grows first, so a full disk changes nothing."""
+    with target.open("r+b", buffering=0) as file:
+        old_size = file.seek(0, os.SEEK_END)
+        try:
+            _write_all(file.fileno(), content[old_size:], old_size)
+        except OSError:
+            file.truncate(old_size)
+            raise
+        _write_all(file.fileno(), content[:old_size], 0)
+        file.truncate(len(content))
+
+
+def _write_all(descriptor: int, content: bytes, offset: int) -> None:
+    written = 0
+    while written < len(content):
+        written += os.pwrite(descriptor, content[written:], offset + written)
+    os.fsync(descriptor)

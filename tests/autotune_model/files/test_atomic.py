@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from autotune_model.files.atomic import replacing, write_file
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+
+
+def run_child(folder, code):
+    start = "import os, resource\nfrom autotune_model.files.atomic import *\n"
+    command = [sys.executable, "-c", start + code]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "file").write_bytes(b"old content")
+    return tmp_path / "file"
+
+
+def test_a_full_disk_changes_nothing_and_names_the_file(path):
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"
+    result = run_child(path.parent, limit + "write_file('file', bytes(200))")
+    assert result.stderr.endswith("File too large: 'file'\n")
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == b"old content"
+
+
+def test_the_mode_and_both_kinds_of_link_stay(path):
+    path.chmod(0o640)
+    (link := path.with_name("link")).symlink_to(path)
+    write_file(link, b"new")
+    assert link.is_symlink()
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o640)
+    os.link(path, other_name := path.with_name("other name"))
+    for content in (b"much longer", b"short"):
+        write_file(path, content)
+        assert other_name.read_bytes() == content
+
+
+@as_root
+def test_the_owner_stays_whoever_writes(path):
+    os.chown(path, 1234, 1234)
+    write_file(path, b"by root")
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 1234)
+    path.parent.chmod(0o777)
+    as_nobody = "os.chroot('.'); os.setuid(65534); write_file('file', b'by nobody')"
+    assert "Permission denied" in run_child(path.parent, as_nobody).stderr
+    path.chmod(0o666)
+    run_child(path.parent, as_nobody)
+    assert (path.read_bytes(), path.stat().st_uid) == (b"by nobody", 1234)
+
+
+def test_a_killed_writers_draft_goes_with_the_next_write_and_a_live_ones_stays(path):
+    run_child(path.parent, "with replacing('file') as file: os.kill(os.getpid(), 9)")
+    assert len(list(path.parent.iterdir())) == 2
+    assert path.read_bytes() == b"old content"
+    with replacing(path) as file:
+        write_file(path, b"sooner")
+        file.write(b"later")
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == b"later"
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    assert run_child(tmp_path, "write_file('/dev/stdout', b'piped')").stdout == "piped"
