@@ -16,9 +16,10 @@ from autotune_model.tactics.device import Device
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 
-# Called as launch(act_fp4, weight, act_sf, weight_scale, alpha, bias, out), with validated
-# operands and their device current. It fills ``out``, and never synchronises.
-Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
+# Called as launch(act, weight, act_sf, weight_scale, alpha, bias, out), with validated
+# operands and their device current. It fills ``out``, and never synchronises. With a 16-bit
+# activation, ``act_sf`` is None.
+Launch = Callable[[Tensor, Tensor, Any, Tensor, Tensor, Tensor | None, Tensor], None]
 AnyLaunch = Callable[..., None]  # Of any op, whose arguments may differ from those.
 
 # Decoded operands of one call may take this much memory. Past it, work in slabs or decline.
@@ -35,6 +36,7 @@ class Runner(ABC):
     """A backend. Subclasses write ``candidates`` and ``bind``, and inherit the protocol."""
 
     backend: str
+    dtypes: tuple[str, ...] = ("nvfp4",)  # Of the problems that it is asked about.
     output_dtype = torch.bfloat16  # Of ``forward``, unless the call names another.
 
     @abstractmethod

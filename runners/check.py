@@ -33,9 +33,11 @@ class WeightProjection(NamedTuple):
     norms: Tensor  # [batch, segments]
 
 
-def project_weight(weight: Tensor, weight_scale: Tensor) -> WeightProjection:
+def project_weight(weight: Tensor, weight_scale: Tensor, alpha: Tensor) -> WeightProjection:
     values, norms = [], []
-    for _, slab in _decoded_slabs(weight, weight_scale):
+    factors = alpha.double().flatten().expand(weight.shape[-2])
+    for _, first, slab in _decoded_slabs(weight, weight_scale):
+        slab *= factors[first : first + len(slab), None]
         segments = pad(slab, (0, 0, 0, -len(slab) % SEGMENT_COLUMNS))
         segments = segments.unflatten(0, (-1, SEGMENT_COLUMNS))
         values.append(_signs(weight.device).T @ segments)
@@ -50,17 +52,18 @@ class Check:
     """What the output for these operands must project to. It keeps no reference to them."""
 
     def __init__(self, operands: Operands, projection: WeightProjection | None = None) -> None:
-        act_fp4, weight, act_sf, weight_scale, alpha, bias = operands
-        values, norms = projection or project_weight(weight, weight_scale)
-        alpha = alpha.double().reshape(())
+        values, norms = projection or project_weight(
+            operands.weight, operands.weight_scale, operands.alpha
+        )
+        bias = operands.bias
         expected, terms = [], []
-        for entry, act in _decoded_slabs(act_fp4, act_sf):
+        for entry, _, act in _decoded_slabs(operands.act, operands.act_sf):
             expected.append(act @ values[entry].flatten(0, 1).T)
             terms.append(vector_norm(act, dim=-1, keepdim=True) * norms[entry])
-        self._expected = torch.cat(expected).unflatten(1, (-1, PROJECTIONS)) * alpha
+        self._expected = torch.cat(expected).unflatten(1, (-1, PROJECTIONS))
         if bias is not None:
             self._expected += _segments(bias) @ _signs(bias.device)
-        self._cancellation = torch.cat(terms) * (_CANCELLATION_ERROR * alpha.abs())
+        self._cancellation = torch.cat(terms) * _CANCELLATION_ERROR
         self._drift = values.shape[-1] * _DRIFT_PER_TERM
 
     def matches(self, out: Tensor) -> bool:
@@ -88,16 +91,17 @@ def _segments(columns: Tensor) -> Tensor:
     return torch.unflatten(padded.double(), -1, (-1, SEGMENT_COLUMNS))
 
 
-def _decoded_slabs(packed: Tensor, scales: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each batch entry's rows, a whole number of segments at a time."""
-    rows, k = packed.shape[-2], 2 * packed.shape[-1]
+def _decoded_slabs(matrix: Tensor, scales: Tensor | None) -> Iterator[tuple[int, int, Tensor]]:
+    """Each batch entry's rows, a whole number of segments at a time, after the entry and row."""
+    rows, k = matrix.shape[-2], matrix.shape[-1] * (1 if scales is None else 2)
     step = max(1, SLAB_ELEMENTS // (k * SEGMENT_COLUMNS)) * SEGMENT_COLUMNS
-    packed, scales = packed.view(-1, rows, k // 2), scales.view(-1, scale_bytes(rows, k))
-    for entry in range(len(packed)):
+    for entry, values in enumerate(matrix.view(-1, *matrix.shape[-2:])):
         for first in range(0, rows, step):
-            slab = packed[entry, first : first + step]
-            slab_scales = scales[entry, scale_bytes(first, k) : scale_bytes(first + step, k)]
-            yield entry, dequantize(slab, slab_scales, torch.half).double()
+            slab = values[first : first + step]
+            if scales is not None:
+                span = slice(scale_bytes(first, k), scale_bytes(first + step, k))
+                slab = dequantize(slab, scales.view(-1, scale_bytes(rows, k))[entry, span])
+            yield entry, first, slab.double()
 
 
 @cache

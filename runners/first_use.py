@@ -6,14 +6,14 @@ import torch
 
 from autotune_model.runners.base import Launch
 from autotune_model.runners.check import matches_reference
-from autotune_model.runners.grouped.trial import GroupedCheck, random_grouped_operands
+from autotune_model.runners.grouped.check import GroupedCheck, random_grouped_operands
 from autotune_model.runners.nvfp4 import random_operands
 from autotune_model.runners.operands import empty_output
 from autotune_model.tactics.candidate import Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.grouped_form import GROUPED_GEMM
-from autotune_model.tactics.problem import Problem
+from autotune_model.tactics.problem import Problem, layer_of
 
 # Where the tests have compared every tactic with the reference.
 TESTED_SM_VERSIONS = frozenset({90})
@@ -61,12 +61,4 @@ def _gives_right_answer(problem: Problem, launch: Launch) -> bool:
 
 def _key(problem: Problem, device: Device, tactic: Tactic) -> Hashable:
     """M is left out, so that one check serves the graphs of every batch size."""
-    return (
-        device,
-        tactic,
-        problem.n,
-        problem.k,
-        problem.output_dtype,
-        problem.groups,
-        problem.form,
-    )
+    return device, tactic, layer_of(problem)

@@ -1,6 +1,5 @@
 """The GPUs of this process."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -84,16 +83,3 @@ def _checked(status: Any, value: Any = None) -> Any:
     if status:
         raise RuntimeError(f"The CUDA driver failed with {status!r}")
     return value
-
-
-def _no_stream(index: int) -> int:
-    raise RuntimeError("This build of torch has no CUDA")
-
-
-# torch's current stream on a device, as a cudaStream_t. It is the call that Inductor's generated
-# code makes; the public one builds a Stream object, and takes microseconds.
-raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _no_stream)
-
-# empty_strided(size, stride, dtype) on the current GPU: Inductor's again, and twice as fast.
-empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
-empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]

@@ -19,14 +19,16 @@ TILE_BLOCKS = 4
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E4M3_NAN = 0x7F
+# The ``Problem.dtype`` of NVFP4 weights with activations that are in the output's 16-bit dtype.
+W4A16 = "w4a16_nvfp4"
 
 
 class Operands(NamedTuple):
     """The inputs of one GEMM, in the order that a launch takes them."""
 
-    act_fp4: Tensor
+    act: Tensor
     weight: Tensor
-    act_sf: Tensor
+    act_sf: Tensor | None  # None if the activation is in 16 bits.
     weight_scale: Tensor
     alpha: Tensor
     bias: Tensor | None = None
@@ -105,15 +107,18 @@ def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype = torch.float3
 def reference_gemm(
     act_fp4: Tensor,
     weight: Tensor,
-    act_sf: Tensor,
+    act_sf: Tensor | None,
     weight_scale: Tensor,
     alpha: Tensor,
     output_dtype: torch.dtype = torch.float64,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """``alpha * act @ weight.T + bias``, summed in float64 and narrowed at the end."""
-    act = dequantize(act_fp4, act_sf).double()
-    out = act @ dequantize(weight, weight_scale).double().mT * alpha.double().reshape(())
+    """``alpha * act @ weight.T + bias``, summed in float64 and narrowed at the end.
+
+    With no ``act_sf``, the activation is taken as it is. ``alpha`` may have an element a feature.
+    """
+    act = (act_fp4 if act_sf is None else dequantize(act_fp4, act_sf)).double()
+    out = act @ dequantize(weight, weight_scale).double().mT * alpha.double().flatten()
     return (out if bias is None else out + bias).to(output_dtype)
 
 
@@ -134,18 +139,19 @@ def random_operands(problem: Problem, device: torch.device | str, seed: int = 0)
         from_half_to_two = random_bytes(0x30, 0x40, rows, problem.k // BLOCK)
         return swizzle_scales(from_half_to_two, padding=E4M3_NAN)
 
-    bias = None
-    if "bias" in problem.form:
-        bias = torch.randn(problem.n, generator=generator, device=device)
-        bias = bias.to(getattr(torch, problem.output_dtype))
-    return Operands(
-        act_fp4=random_bytes(0, 256, problem.m, problem.k // 2),
-        weight=random_bytes(0, 256, problem.n, problem.k // 2),
-        act_sf=random_scales(problem.m),
-        weight_scale=random_scales(problem.n),
-        alpha=torch.full((1,), 0.1 * max(problem.k, 1) ** -0.5, dtype=torch.float32, device=device),
-        bias=bias,
-    )
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+
+    m, n, k, dtype = problem.m, problem.n, problem.k, getattr(torch, problem.output_dtype)
+    bias = normal(n).to(dtype) if "bias" in problem.form else None
+    is_packed = problem.dtype != W4A16
+    act = random_bytes(0, 256, m, k // 2) if is_packed else normal(m, k).mul_(3).to(dtype)
+    weight = random_bytes(0, 256, n, k // 2)
+    act_sf, weight_scale = random_scales(m) if is_packed else None, random_scales(n)
+    alpha = torch.full((1,), 0.1 * max(k, 1) ** -0.5, dtype=torch.float32, device=device)
+    if "feature_alpha" in problem.form:
+        alpha = alpha * (0.5 + normal(n).sigmoid())
+    return Operands(act, weight, act_sf, weight_scale, alpha, bias)
 
 
 def _tile_counts(rows: int, blocks: int) -> tuple[int, int]:

@@ -1,9 +1,11 @@
 """From a call's tensors to its problem, with an error that names any argument that is wrong."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from autotune_model.runners.nvfp4 import BLOCK, scale_bytes
+from autotune_model.runners.nvfp4 import BLOCK, W4A16, scale_bytes
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import Problem
 
@@ -12,6 +14,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in OUTPUT_DTYPES.items()}
 ALIGNMENT_BYTES = 16  # Of vector loads and of TMA.
 
 PACKED_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
+W4A16_DTYPES = (torch.bfloat16, torch.float16)
 _SCALE_DTYPES = (torch.uint8, torch.float8_e4m3fn)
 
 
@@ -34,13 +37,44 @@ def problem_of(
     check_scales("act_sf", act_sf, groups, m, k, device)
     check_scales("weight_scale", weight_scale, groups, n, k, device)
     check_scalar("alpha", alpha, device)
-    form: tuple[str, ...] = ("column_major",) if column_major else ()
-    if bias is not None:
-        check_tensor("bias", bias, (output_dtype,), device)
-        if bias.shape != (n,):
-            raise InputError(f"bias must have shape ({n},), not {tuple(bias.shape)}")
-        form = ("bias", *form)
+    check_bias(bias, (n,), output_dtype, device)
+    form = ("bias",) * (bias is not None) + ("column_major",) * column_major
     return Problem(m, n, k, "nvfp4", dtype_name, "gemm", groups, form)
+
+
+def w4a16_problem_of(
+    act: Tensor, weight: Tensor, weight_scale: Tensor, alpha: Tensor, bias: Tensor | None
+) -> Problem:
+    """The same for a 16-bit activation [..., K]. Its layout is left to the caller."""
+    check_dtype("act", act, W4A16_DTYPES)
+    device = act.device
+    check_tensor("weight", weight, PACKED_DTYPES, device)
+    if weight.dim() != 2:
+        raise InputError(f"weight must be [N, K/2], not {tuple(weight.shape)}")
+    n, k = weight.shape[0], unpacked_k(weight.shape[1], "weight")
+    if act.shape[-1:] != (k,):
+        raise InputError(f"act must be [..., {k}] to match weight, not {tuple(act.shape)}")
+    check_scales("weight_scale", weight_scale, 1, n, k, device)
+    check_tensor("alpha", alpha, (torch.float32,), device, aligned=False)
+    if alpha.numel() != 1 and alpha.shape != (n,):
+        raise InputError(f"alpha must have one element or shape ({n},), not {tuple(alpha.shape)}")
+    check_bias(bias, (n,), act.dtype, device)
+    form = ("bias",) * (bias is not None) + ("feature_alpha",) * bool(alpha.numel() != 1)
+    return Problem(act.numel() // k, n, k, W4A16, DTYPE_NAMES[act.dtype], form=form)
+
+
+def check_bias(
+    bias: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if bias is not None:
+        check_tensor("bias", bias, (dtype,), device)
+        if bias.shape != shape:
+            raise InputError(f"bias must have shape {shape}, not {tuple(bias.shape)}")
+
+
+def check_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    if tensor.dtype not in dtypes:
+        raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
 
 
 def empty_output(problem: Problem, device: torch.device | str, batched: bool = False) -> Tensor:
@@ -59,13 +93,12 @@ def check_tensor(
     device: torch.device,
     aligned: bool = True,
 ) -> None:
-    if tensor.dtype not in dtypes:
-        raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    check_dtype(name, tensor, dtypes)
     if tensor.device != device:
         raise InputError(f"{name} is on {tensor.device}, but the activation is on {device}")
     if not tensor.is_contiguous():
         raise InputError(f"{name} must be contiguous, but its strides are {tensor.stride()}")
-    if aligned and tensor.storage_offset() * tensor.element_size() % ALIGNMENT_BYTES:
+    if aligned and _start(tensor) % ALIGNMENT_BYTES:
         raise InputError(f"{name} must start on a {ALIGNMENT_BYTES}-byte boundary: clone it")
 
 
@@ -81,9 +114,9 @@ def check_scalar(name: str, tensor: Tensor, device: torch.device) -> None:
         raise InputError(f"{name} must have one element, not shape {tuple(tensor.shape)}")
 
 
-def unpacked_k(half_k: int) -> int:
+def unpacked_k(half_k: int, name: str = "act_fp4") -> int:
     if half_k == 0 or 2 * half_k % BLOCK:
-        raise InputError(f"act_fp4 has K = {2 * half_k}, not a positive multiple of {BLOCK}")
+        raise InputError(f"{name} has K = {2 * half_k}, not a positive multiple of {BLOCK}")
     return 2 * half_k
 
 
@@ -96,6 +129,16 @@ def check_scales(
             f"{name} must have {expected} elements, not {scales.numel()}: the scales of {rows} "
             f"rows with K = {k}, swizzled and padded to tiles of 128 x 4 (see swizzle_scales)"
         )
+
+
+def _start(tensor: Tensor) -> int:
+    """Its address on a GPU, where a storage that came through DLPack may itself be misaligned.
+
+    A traced tensor has no address, and the CPU's reference takes a file mapped at any.
+    """
+    if tensor.is_cuda and tensor.untyped_storage().device.type == "cuda":
+        return tensor.data_ptr()
+    return cast(int, tensor.storage_offset() * tensor.element_size())
 
 
 def _sizes(act_fp4: Tensor, weight: Tensor) -> tuple[int, int, int, int]:

@@ -9,8 +9,9 @@ from torch import Tensor
 from autotune_model.runners import nvfp4
 from autotune_model.runners.compile.kernel_cache import Kernel, kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
-from autotune_model.runners.live_device import empty_strided, live_device, raw_stream
+from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, OUTPUT_DTYPES
+from autotune_model.runners.torch_private import empty_strided, raw_stream
 from autotune_model.tactics.errors import TacticFailedError
 
 logger = logging.getLogger(__name__)

@@ -99,6 +99,7 @@ class UnifiedRunner(Runner):
     def bind(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> Launch:
         """On an architecture that we have never run, this first checks the tactic's results."""
         runner, inner = self._split(sub_tactic)
+        _require_dtype(runner, problem)
         launch = runner.bind(problem, device, inner)
         first_use.verify(problem, device, (runner.backend, inner), launch)
         return launch
@@ -161,8 +162,14 @@ class UnifiedRunner(Runner):
         )
 
 
+def _require_dtype(runner: Runner, problem: Problem) -> None:
+    if problem.dtype not in runner.dtypes:
+        raise UnsupportedError(f"it takes {' and '.join(runner.dtypes)}, not {problem.dtype}")
+
+
 def _available_candidates(runner: Runner, problem: Problem, device: Device) -> Sequence[Candidate]:
     """Without a compiler, only tactics whose kernels were compiled ahead of time."""
+    _require_dtype(runner, problem)
     candidates = runner.candidates(problem, device)
     cache = kernel_cache()
     if cache.can_compile:

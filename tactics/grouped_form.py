@@ -25,10 +25,12 @@ class GroupedForm(NamedTuple):
         flags = ("prob" * self.has_prob, "no_offsets" * (not self.has_offsets))
         return tuple(sorted(filter(None, (self.activation, self.variant, *flags))))
 
-    def problem(self, m: int, n: int, k: int, output_dtype: str, experts: int) -> Problem:
+    def problem(
+        self, m: int, n: int, k: int, output_dtype: str, experts: int, dtype: str = "nvfp4"
+    ) -> Problem:
         if self.variant == "quantized":
             output_dtype = "bfloat16"  # Only cuDNN has a use for it, before quantising.
-        return Problem(m, n, k, "nvfp4", output_dtype, GROUPED_GEMM, experts, self.words)
+        return Problem(m, n, k, dtype, output_dtype, GROUPED_GEMM, experts, self.words)
 
     def output_features(self, n: int) -> int:
         if self.variant == "backward":

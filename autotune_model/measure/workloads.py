@@ -9,12 +9,12 @@ from torch import Tensor
 
 from autotune_model.runners.base import AnyLaunch
 from autotune_model.runners.check import Check, project_weight
-from autotune_model.runners.grouped.operands import GroupedOperands, empty_outputs
-from autotune_model.runners.grouped.trial import (
+from autotune_model.runners.grouped.check import (
     GroupedCheck,
     random_grouped_operands,
     random_weights,
 )
+from autotune_model.runners.grouped.operands import GroupedOperands, empty_outputs
 from autotune_model.runners.nvfp4 import Operands, random_operands
 from autotune_model.runners.operands import empty_output
 from autotune_model.tactics.grouped_form import GROUPED_GEMM
@@ -39,7 +39,7 @@ class GemmWorkload:
     def __init__(self, layer: Problem, device: torch.device) -> None:
         self._device = device
         self._operands = random_operands(replace(layer, m=1), device)
-        self._projection = project_weight(*self.weights)
+        self._projection = project_weight(*self.weights, self._operands.alpha)
 
     @property
     def weights(self) -> Sequence[Tensor]:
@@ -47,7 +47,7 @@ class GemmWorkload:
 
     def arguments(self, problem: Problem) -> Sequence[Any]:
         tokens = random_operands(replace(problem, n=1), self._device, seed=1)
-        operands = self._operands._replace(act_fp4=tokens.act_fp4, act_sf=tokens.act_sf)
+        operands = self._operands._replace(act=tokens.act, act_sf=tokens.act_sf)
         return (*operands, empty_output(problem, self._device))
 
     def checker(self, arguments: Sequence[Any]) -> Callable[[AnyLaunch], bool]:
@@ -74,7 +74,7 @@ class GroupedWorkload:
 
     def checker(self, arguments: Sequence[Any]) -> Callable[[AnyLaunch], bool]:
         operands = GroupedOperands(*arguments[:-2])
-        return GroupedCheck(replace(self._layer, m=len(operands.act_fp4)), operands).passes
+        return GroupedCheck(replace(self._layer, m=operands.rows), operands).passes
 
 
 # By ``Problem.op``.

@@ -8,18 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# torch.compile's own guard. In Python, comparing five tensors' sizes, strides, dtypes and devices
-# takes three times as long.
-from torch._C._dynamo.guards import TensorGuards
-
 from autotune_model.runners.base import AnyLaunch
-from autotune_model.runners.live_device import empty_strided
+from autotune_model.runners.operands import ALIGNMENT_BYTES
+from autotune_model.runners.torch_private import empty_strided, guard_for
 
 MAX_KEYS = 1 << 16
 MAX_PLANS_PER_KEY = 4  # Layers of one shape may differ in, say, a Parameter for a Tensor.
-
-# torch.cuda.current_device() without its check that CUDA has started. CPU builds lack it.
-current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +28,21 @@ class Plan:
 PLANS: dict[Hashable, tuple[Plan, ...]] = {}
 
 
+def find_plan(key: Hashable, tensors: Sequence[Tensor], starts: int) -> Plan | None:
+    """``starts``: the addresses that must be aligned, or-ed together. A guard does not see them."""
+    if not starts % ALIGNMENT_BYTES:
+        for plan in PLANS.get(key, ()):
+            if plan.accepts(*tensors):
+                return plan
+    return None
+
+
 def make_plan(tensors: Sequence[Tensor], out_like: Tensor, launch: AnyLaunch) -> Plan:
     """A plan for calls with tensors like these, made while the same GPU is current."""
-    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
-    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
-    guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     if any(tensor.requires_grad for tensor in tensors):
         launch = torch.no_grad()(launch)  # Some backends add the bias with torch's own ops.
     layout = (tuple(out_like.shape), out_like.stride(), out_like.dtype)
-    plan = Plan(guards.check, partial(empty_strided, *layout), launch)
+    plan = Plan(guard_for(tensors), partial(empty_strided, *layout), launch)
     index = tensors[0].get_device()
     if index == torch.cuda.current_device():
         return plan

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune_model.ops.plans import current_gpu
+from autotune_model.ops.registration import define_op
 from autotune_model.runners import nvfp4
 from autotune_model.runners.operands import DTYPE_NAMES, check_scalar
 from autotune_model.runners.quantize import quantize_dynamic_on_gpu, quantize_on_gpu
+from autotune_model.runners.torch_private import current_gpu
 from autotune_model.tactics.errors import InputError
 
 _Quantizer = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
-
-LIBRARY = torch.library.Library("autotune_model", "FRAGMENT")
 
 
 def _check_quantize(x: Tensor, global_scale: Tensor, scale_name: str) -> None:
@@ -62,11 +61,7 @@ def _define_quantizer(
         return outputs(x, scale)
 
     schema = f"{name}(Tensor x, Tensor {scale_name}) -> {results}"
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, checked_on_gpu, "CUDA")
-    LIBRARY.impl(name, checked_on_cpu, "CPU")
-    torch.library.register_fake(f"autotune_model::{name}", checked_outputs, lib=LIBRARY)
-    return getattr(torch.ops.autotune_model, name).default
+    return define_op(schema, checked_on_gpu, checked_on_cpu, checked_outputs)
 
 
 nvfp4_quantize = _define_quantizer(
@@ -85,5 +80,3 @@ nvfp4_quantize_dynamic = _define_quantizer(
     nvfp4.quantize_dynamic,
     _quantize_dynamic_outputs,
 )
-# Or alpha would ask for a gradient.
-LIBRARY.impl("nvfp4_quantize_dynamic", torch.library.fallthrough_kernel, "Autograd")

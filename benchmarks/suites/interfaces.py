@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from autotune_model import autotune, ops
 from autotune_model.linear import NVFP4Linear
 from autotune_model.runners import nvfp4
-from autotune_model.runners.grouped.trial import random_grouped_operands
+from autotune_model.runners.grouped.check import random_grouped_operands
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 from benchmarks.harness.live_hosts import retimed_us

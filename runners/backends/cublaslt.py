@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from nvmath.bindings import cublasLt as lt
 
+from autotune_model.runners.backends.batched_experts import bind_batched, default_tile_rows
 from autotune_model.runners.backends.cublaslt_matmul import Algorithm, Matmul
 from autotune_model.runners.backends.decode import VERSION as DECODE_VERSION
-from autotune_model.runners.backends.decode import decode_kernel
+from autotune_model.runners.backends.decode import decode_kernel, decode_kernels
 from autotune_model.runners.backends.pieces import (
     Piece,
     Plan,
@@ -25,9 +26,11 @@ from autotune_model.runners.backends.pieces import (
 )
 from autotune_model.runners.base import Launch, Runner, UnsupportedError
 from autotune_model.runners.compile.kernel_spec import KernelSpec
+from autotune_model.runners.nvfp4 import W4A16
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry
+from autotune_model.tactics.grouped_form import GROUPED_GEMM
 from autotune_model.tactics.problem import Problem
 
 _FIRST_FP4_SM_VERSION = 100
@@ -37,14 +40,19 @@ class CublasLtRunner(Runner):
     """It asks the library about the current GPU, which must be the ``device`` it is given."""
 
     backend = "cublaslt"
+    dtypes = ("nvfp4", W4A16)
 
     def candidates(self, problem: Problem, device: Device) -> Sequence[Candidate]:
+        if _is_batched(problem):
+            return [_batched_candidate(default_tile_rows(problem))]
         for plan in _plans(problem, device):
             if found := _candidates(plan, _current_gpu()):
                 return found
         raise UnsupportedError("cuBLASLt has no algorithm for it")
 
     def bind(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> Launch:
+        if _is_batched(problem):
+            return bind_batched(problem, device, sub_tactic)
         plan, algorithm = _parse(problem, device, sub_tactic)
         gpu = _current_gpu()
         return bind_pieces(plan, device, lambda piece: _matmul(plan, piece, gpu).bind(algorithm))
@@ -52,6 +60,8 @@ class CublasLtRunner(Runner):
     def kernels(
         self, problem: Problem, device: Device, sub_tactic: SubTactic
     ) -> Sequence[KernelSpec]:
+        if _is_batched(problem):
+            return decode_kernels(device, problem.output_dtype)
         return _parse(problem, device, sub_tactic)[0].kernels(device)
 
     def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
@@ -61,6 +71,16 @@ class CublasLtRunner(Runner):
     def version(self, device: Device) -> str:
         _current_gpu()
         return _version()
+
+
+def _is_batched(problem: Problem) -> bool:
+    return (problem.op, problem.dtype) == (GROUPED_GEMM, W4A16)
+
+
+@cache
+def _batched_candidate(tile_rows: int) -> Candidate:
+    geometry = Geometry(tile_m=tile_rows, tensor_cores=True, predecode_weight=True)
+    return Candidate("cublaslt", ("bmm", tile_rows), geometry, "autotune_model.bmm", _version())
 
 
 def _current_gpu() -> int:
@@ -85,7 +105,7 @@ def _plans(problem: Problem, device: Device) -> Iterator[Plan]:
     # rows that are not a multiple of 16 bytes, only the library's slow kernels offer it.
     fused_bias = problem.form == ("bias",) and problem.output_dtype != "float32"
     fused_bias &= problem.n % 8 == 0
-    if device.sm_version >= _FIRST_FP4_SM_VERSION:
+    if device.sm_version >= _FIRST_FP4_SM_VERSION and problem.dtype != W4A16:
         with suppress(UnsupportedError):
             yield plan_pieces(problem, None, fused_bias)
     yield plan_pieces(problem, _decoded_dtype(problem.output_dtype), fused_bias)
@@ -117,17 +137,18 @@ def _matmul(plan: Plan, piece: Piece, gpu: int) -> Matmul:
 def _candidates(plan: Plan, gpu: int) -> tuple[Candidate, ...]:
     matmuls = [_matmul(plan, piece, gpu) for piece in plan.pieces()]
     found = []
+    options = (plan.transposed, plan.decodes_act)
     for position, algorithm in enumerate(dict.fromkeys(matmuls[0].suggestions())):
         with suppress(UnsupportedError):
             for matmul in matmuls:
                 matmul.configure(algorithm)
-            found.append(_candidate(_input_dtype(plan), algorithm, position, plan.transposed))
+            found.append(_candidate(_input_dtype(plan), algorithm, position, *options))
     return tuple(found)
 
 
 @cache
 def _candidate(
-    input_dtype: str, algorithm: Algorithm, position: int, transposed: bool
+    input_dtype: str, algorithm: Algorithm, position: int, transposed: bool, decodes_act: bool
 ) -> Candidate:
     # The library's M, which its names give first, runs along the output's contiguous dimension.
     tile = _sizes(lt.MatmulTile, algorithm.tile)
@@ -146,7 +167,7 @@ def _candidate(
     return Candidate(
         CublasLtRunner.backend,
         (input_dtype, *algorithm),
-        along_tokens(geometry, transposed, decoded=input_dtype != "nvfp4"),
+        along_tokens(geometry, transposed, decoded=(decodes_act, input_dtype != "nvfp4")),
         family="autotune_model.cublaslt",
         version=_version(),
     )

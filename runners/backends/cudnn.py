@@ -97,7 +97,7 @@ def _candidate(tile: tuple[int, int], cluster: tuple[int, int], form: tuple[str,
 def _launch(form: GroupedForm, dtype: torch.dtype, options: dict[str, Any], *tensors: Any) -> None:
     operands, outputs = GroupedOperands(*tensors[:-2]), GroupedOutputs(*tensors[-2:])
     check_prob_form(form.has_prob, operands.prob)
-    m = len(operands.act_fp4)
+    m = len(operands.act)
     arguments = {**_shared_arguments(operands), **options, "d_dtype": dtype}
     if form.variant == "backward":
         results = _backward(form, operands, arguments)
@@ -155,7 +155,8 @@ def _constants(form: GroupedForm) -> dict[str, float]:
 
 
 def _shared_arguments(operands: GroupedOperands) -> dict[str, Any]:
-    act_fp4, weight, act_sf, weight_scale, alpha, offsets, prob, _ = operands
+    act_fp4, weight, act_sf, weight_scale, alpha, offsets, prob, *_ = operands
+    assert act_sf is not None
     m, half_k = act_fp4.shape
     act_sf = act_sf.view(torch.uint8).flatten()
     if m % PADDED_GROUP_ROWS:

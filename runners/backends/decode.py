@@ -7,7 +7,7 @@ from torch import Tensor
 from autotune_model.runners import nvfp4
 from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
-from autotune_model.runners.live_device import raw_stream
+from autotune_model.runners.torch_private import raw_stream
 from autotune_model.tactics.device import Device
 
 # decode(packed, scales, first_row, rows, out): ``first_row`` is a multiple of 128.
@@ -19,6 +19,12 @@ VERSION = "d76d"
 
 def decode_kernel(arch: str, dtype_name: str) -> KernelSpec:
     return KernelSpec("autotune_model.runners.kernels.decode", arch, (dtype_name,))
+
+
+def decode_kernels(device: Device, dtype_name: str) -> list[KernelSpec]:
+    """The one that ``bind_decode`` loads, if any."""
+    spec = decode_kernel(device.arch, dtype_name)
+    return [spec] if device.sm_version >= 90 and kernel_cache().is_available(spec) else []
 
 
 def bind_decode(device: Device, dtype_name: str, k: int) -> Decode:
@@ -34,10 +40,10 @@ def bind_decode(device: Device, dtype_name: str, k: int) -> Decode:
         decoded = nvfp4.dequantize(packed[first_row : first_row + rows], scales, out.dtype)
         out.view(-1)[: rows * k].copy_(decoded.view(-1))
 
-    spec = decode_kernel(device.arch, dtype_name)
-    if device.sm_version < 90 or not kernel_cache().is_available(spec):
+    specs = decode_kernels(device, dtype_name)
+    if not specs:
         return decode_with_torch
-    kernel = kernel_cache().load(spec)
+    kernel = kernel_cache().load(specs[0])
 
     def decode(packed: Tensor, scales: Tensor, first_row: int, rows: int, out: Tensor) -> None:
         kernel(

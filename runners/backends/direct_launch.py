@@ -7,8 +7,8 @@ from torch import Tensor
 from autotune_model.runners.base import Launch, UnsupportedError
 from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
-from autotune_model.runners.live_device import raw_stream
 from autotune_model.runners.nvfp4 import TILE_ROWS
+from autotune_model.runners.torch_private import raw_stream
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 

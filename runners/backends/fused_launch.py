@@ -10,9 +10,9 @@ from autotune_model.runners.base import MAX_SCRATCH_BYTES, Launch, UnsupportedEr
 from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.kernels.fused_layout import CHUNK_K, FusedLayout
-from autotune_model.runners.live_device import empty_strided, raw_stream
 from autotune_model.runners.nvfp4 import scale_bytes
 from autotune_model.runners.operands import OUTPUT_DTYPES
+from autotune_model.runners.torch_private import empty_strided, raw_stream
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem

@@ -20,8 +20,8 @@ from autotune_model.runners.grouped.glu import GLUS
 from autotune_model.runners.grouped.operands import GroupedLaunch, check_prob_form, why_invalid
 from autotune_model.runners.kernels import grouped_layout
 from autotune_model.runners.kernels.fused_layout import MAX_SPLIT_K, FusedLayout
-from autotune_model.runners.live_device import empty_strided, raw_stream
 from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS
+from autotune_model.runners.torch_private import empty_strided, raw_stream
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.grouped_form import GroupedForm, form_of
@@ -214,7 +214,7 @@ def _bind(
         if pads_scales:
             second.zero_()
         scratch = empty_strided((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
-        tensors = (*operands, out, written, scratch)
+        tensors = (*operands[:8], out, written, scratch)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         kernel(*addresses, raw_stream(out.get_device()), *sizes)
         if dprob_parts:

@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autotune_model.runners.backends.decode import bind_decode, decode_kernel
+from autotune_model.runners.backends.decode import bind_decode, decode_kernels
 from autotune_model.runners.base import MAX_SCRATCH_BYTES, Launch, UnsupportedError
-from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
-from autotune_model.runners.live_device import raw_stream
-from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, TILE_ROWS, scale_bytes
+from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, TILE_ROWS, W4A16, scale_bytes
 from autotune_model.runners.operands import ALIGNMENT_BYTES, OUTPUT_DTYPES
+from autotune_model.runners.torch_private import raw_stream
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry, swapped
 from autotune_model.tactics.problem import Problem
@@ -56,8 +55,17 @@ class Plan:
         return (n, m) if self.transposed else (m, n)
 
     @property
+    def decodes_act(self) -> bool:
+        return self.decoded_dtype is not None and self.problem.dtype != W4A16
+
+    @property
+    def alpha_pass(self) -> bool:
+        return "feature_alpha" in self.problem.form
+
+    @property
     def bias_pass(self) -> bool:
-        return "bias" in self.problem.form and not self.fused_bias
+        """Whether a second pass adds the bias, or applies an alpha for each feature."""
+        return self.alpha_pass or ("bias" in self.problem.form and not self.fused_bias)
 
     @property
     def written_dtype(self) -> str:
@@ -75,7 +83,7 @@ class Plan:
 
     @property
     def scratch_bytes(self) -> int:
-        decoded = 2 * self.problem.k * (self.slab_rows + self.slab_columns)
+        decoded = 2 * self.problem.k * (self.slab_rows * self.decodes_act + self.slab_columns)
         sums = self.slab_rows * self.pitch * OUTPUT_DTYPES[self.written_dtype].itemsize
         return (decoded if self.decoded_dtype else 0) + (sums if self.staged else 0)
 
@@ -93,10 +101,7 @@ class Plan:
         return list(dict.fromkeys(piece for _, _, piece in self.slabs()))
 
     def kernels(self, device: Device) -> list[KernelSpec]:
-        if self.decoded_dtype is None or device.sm_version < 90:
-            return []
-        spec = decode_kernel(device.arch, self.decoded_dtype)
-        return [spec] if kernel_cache().is_available(spec) else []
+        return decode_kernels(device, self.decoded_dtype) if self.decoded_dtype else []
 
     def _aligned(self, columns: int) -> int:
         return _round_up(columns, ALIGNMENT_BYTES // OUTPUT_DTYPES[self.written_dtype].itemsize)
@@ -104,7 +109,7 @@ class Plan:
 
 @lru_cache(maxsize=1024)
 def plan_pieces(problem: Problem, decoded_dtype: str | None, fused_bias: bool = False) -> Plan:
-    if (problem.op, problem.dtype) != ("gemm", "nvfp4"):
+    if problem.op != "gemm" or problem.dtype not in ("nvfp4", W4A16):
         raise UnsupportedError(f"it runs a gemm of nvfp4, not a {problem.op} of {problem.dtype}")
     if decoded_dtype is None and problem.k % (BLOCK * TILE_BLOCKS):
         # FP4 tensor cores multiply the scales' padding by zero, and padding may hold NaN.
@@ -125,10 +130,14 @@ def plan_pieces(problem: Problem, decoded_dtype: str | None, fused_bias: bool = 
         plan = replace(plan, slab_columns=half) if cut_columns else replace(plan, slab_rows=half)
 
 
-def along_tokens(geometry: Geometry, transposed: bool, decoded: bool) -> Geometry:
-    """From a geometry whose "m" runs along the library's rows to one where it runs along tokens."""
+def along_tokens(geometry: Geometry, transposed: bool, decoded: tuple[bool, bool]) -> Geometry:
+    """From a geometry whose "m" runs along the library's rows to one where it runs along tokens.
+
+    ``decoded``: whether the activation is, and whether the weight is.
+    """
+    act, weight = decoded
     geometry = replace(
-        geometry, predecode_act=decoded, predecode_weight=decoded, tensor_cores=True, swap_ab=False
+        geometry, predecode_act=act, predecode_weight=weight, tensor_cores=True, swap_ab=False
     )
     return swapped(geometry, transposed)
 
@@ -144,44 +153,55 @@ def bind_pieces(plan: Plan, device: Device, bind_piece: Callable[[Piece], Multip
     read_a = _bind_reader(plan, device, rows, plan.slab_rows)
     read_b = _bind_reader(plan, device, columns, plan.slab_columns)
     transposed, staged, fused_bias = plan.transposed, plan.staged, plan.fused_bias
+    alpha_pass = plan.alpha_pass
     sums_shape, sums_dtype = (plan.slab_rows, plan.pitch), OUTPUT_DTYPES[plan.written_dtype]
     element_bytes = OUTPUT_DTYPES[problem.output_dtype].itemsize
 
     def launch(
-        act_fp4: Tensor,
+        act: Tensor,
         weight: Tensor,
-        act_sf: Tensor,
+        act_sf: Tensor | None,
         weight_scale: Tensor,
         alpha: Tensor,
         bias: Tensor | None,
         out: Tensor,
     ) -> None:
-        a, b = (act_fp4, act_sf), (weight, weight_scale)
+        a, b = (act, act_sf), (weight, weight_scale)
         slab_of_a, slab_of_b = (read_a(*b), read_b(*a)) if transposed else (read_a(*a), read_b(*b))
         sums = out.new_empty(sums_shape, dtype=sums_dtype) if staged else out
         stream = raw_stream(out.get_device())
+        scalar = alpha.new_ones(1) if alpha_pass else alpha
         for entry, row, column, piece, multiply in steps:
             offset = 0 if staged else ((entry * rows + row) * columns + column) * element_bytes
             multiply(
                 *slab_of_a(entry, row, piece.rows),
                 *slab_of_b(entry, column, piece.columns),
-                alpha.data_ptr(),
+                scalar.data_ptr(),
                 bias.data_ptr() + column * element_bytes if fused_bias and bias is not None else 0,
                 sums.data_ptr() + offset,
                 stream,
             )
             if staged:
                 place = (entry, slice(row, row + piece.rows), slice(column, column + piece.columns))
-                _finish(plan, sums[: piece.rows, : piece.columns], bias, out, place)
+                _finish(plan, sums[: piece.rows, : piece.columns], alpha, bias, out, place)
 
     return launch
 
 
 def _finish(
-    plan: Plan, sums: Tensor, bias: Tensor | None, out: Tensor, place: tuple[int, slice, slice]
+    plan: Plan,
+    sums: Tensor,
+    alpha: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    place: tuple[int, slice, slice],
 ) -> None:
     target = (out.mT if plan.transposed else out).view(-1, *plan.shape)[place]
-    if bias is None or plan.fused_bias:
+    if plan.alpha_pass and bias is None:
+        torch.mul(sums, alpha[place[2]], out=target)
+    elif plan.alpha_pass and bias is not None:
+        torch.addcmul(bias[place[2]], sums, alpha[place[2]], out=target)
+    elif bias is None or plan.fused_bias:
         target.copy_(sums)
     else:
         bias = bias.detach()
@@ -194,7 +214,7 @@ _Slab = Callable[[int, int, int], tuple[int, int]]
 
 def _bind_reader(
     plan: Plan, device: Device, total_rows: int, slab_rows: int
-) -> Callable[[Tensor, Tensor], _Slab]:
+) -> Callable[[Tensor, Any], _Slab]:
     k, groups = plan.problem.k, plan.problem.groups
     entry_scale_bytes = scale_bytes(total_rows, k)
 
@@ -208,7 +228,9 @@ def _bind_reader(
         return read_in_place
     decode, dtype = bind_decode(device, plan.decoded_dtype, k), OUTPUT_DTYPES[plan.decoded_dtype]
 
-    def read_decoded(packed: Tensor, scales: Tensor) -> _Slab:
+    def read_decoded(packed: Tensor, scales: Tensor | None) -> _Slab:
+        if scales is None:  # It is in 16 bits already.
+            return lambda entry, first_row, rows: (packed.data_ptr() + 2 * first_row * k, 0)
         decoded = packed.new_empty(slab_rows * k, dtype=dtype)
         held = None
 

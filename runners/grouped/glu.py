@@ -40,13 +40,27 @@ class Glu(NamedTuple):
 GLUS = {"swiglu": Glu(1.0, 0.0, math.inf), "geglu": Glu(1.702, 1.0, 7.0)}
 
 
-def interleave_gate_and_up(weight: Tensor, weight_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Reorder experts whose gate rows come before their up rows, as checkpoints have them."""
+def gate_and_up_order(n: int, alternating: bool = False) -> Tensor:
+    """Indices that put a checkpoint's ``n`` features, or their biases, in the kernels' order."""
+    if n % (2 * GLU_RUN):
+        raise InputError(f"gate and up must have a multiple of {2 * GLU_RUN} rows in all, not {n}")
+    features = torch.arange(n, device="cpu")
+    return _join(features[0::2], features[1::2]) if alternating else _join(*features.chunk(2))
+
+
+def interleave_gate_and_up(
+    weight: Tensor, weight_scale: Tensor, *, alternating: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Reorder a checkpoint's experts for the kernels.
+
+    Most have all gate rows, then all up rows. For gpt-oss, whose even rows are gates and whose odd
+    rows are ups, pass ``alternating=True``: the tensors cannot tell.
+    """
     if weight.dim() != 3 or weight.shape[1] % (2 * GLU_RUN):
         shape = tuple(weight.shape)
         raise InputError(f"weight must be [E, N, K/2], N a multiple of {2 * GLU_RUN}, not {shape}")
     experts, n, half_k = weight.shape
-    order = _join(*torch.arange(n, device=weight.device).chunk(2))
+    order = gate_and_up_order(n, alternating).to(weight.device)
     scales = unswizzle_scales(weight_scale, n, 2 * half_k, (experts,))
     return weight.view(torch.uint8)[:, order], swizzle_scales(scales[:, order])
 

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from autotune_model.runners.kernels.grouped_layout import GLU_RUN, MAX_EXPERTS, MAX_ROWS
-from autotune_model.runners.nvfp4 import BLOCK, scale_bytes
+from autotune_model.runners.nvfp4 import BLOCK, W4A16, scale_bytes
 from autotune_model.runners.operands import (
     OUTPUT_DTYPES,
     PACKED_DTYPES,
+    W4A16_DTYPES,
+    check_bias,
+    check_dtype,
     check_scalar,
     check_scales,
     check_tensor,
@@ -26,15 +29,23 @@ PADDED_GROUP_ROWS = 256
 
 
 class GroupedOperands(NamedTuple):
-    act_fp4: Tensor
+    act: Tensor
     weight: Tensor
-    act_sf: Tensor
+    act_sf: Tensor | None  # None if the activation is in 16 bits.
     weight_scale: Tensor
     alpha: Tensor
     offsets: Tensor | None
     prob: Tensor | None
     # The global scale of a quantized output, or the preactivation of the backward form.
     extra: Tensor | None = None
+    # These two, and an alpha for each feature, come only with a 16-bit activation. They cost next
+    # to nothing, so they are no part of the problem.
+    bias: Tensor | None = None
+    tokens: Tensor | None = None  # The row of ``act`` that each row of the product takes.
+
+    @property
+    def rows(self) -> int:
+        return (self.act if self.tokens is None else self.tokens).shape[0]
 
 
 class GroupedOutputs(NamedTuple):
@@ -54,24 +65,26 @@ def grouped_problem_of(
     variant: str | None = None,
 ) -> Problem:
     """Raises InputError. Reads no tensor's data, so it never synchronises."""
-    act_fp4, weight, act_sf, weight_scale, alpha, offsets, prob, extra = operands
+    _, weight, act_sf, weight_scale, alpha, offsets, prob, extra, bias, _ = operands
     if activation not in (*ACTIVATIONS, None):
         raise InputError(f"activation must be {' or '.join(ACTIVATIONS)}, not {activation!r}")
+    device = operands.act.device
+    check_tensor("weight", weight, PACKED_DTYPES, device)
+    experts, m, n, k = _w4a16_sizes(operands) if act_sf is None else _sizes(operands, act_sf)
     argument = "preactivation" if variant == "backward" else "output_dtype"
     dtype_name = output_dtype_name(argument, output_dtype)
-    device = act_fp4.device
-    check_tensor("act_fp4", act_fp4, PACKED_DTYPES, device)
-    check_tensor("weight", weight, PACKED_DTYPES, device)
-    experts, m, n, k = _sizes(act_fp4, weight)
-    check_scales("act_sf", act_sf, 1, m, k, device)
     check_scales("weight_scale", weight_scale, experts, n, k, device)
-    _check_vector("alpha", alpha, torch.float32, experts, "expert", device)
+    if act_sf is None and alpha.shape == (experts, n):
+        check_tensor("alpha", alpha, (torch.float32,), device, aligned=False)
+    else:
+        _check_vector("alpha", alpha, torch.float32, experts, "expert", device)
+    check_bias(bias, (experts, n), output_dtype, device)
     if offsets is not None:
         _check_vector("offsets", offsets, torch.int32, experts, "expert", device)
     if prob is not None:
         _check_vector("prob", prob, torch.float32, m, "row", device)
     form = GroupedForm(activation, variant, prob is not None, offsets is not None)
-    problem = form.problem(m, n, k, dtype_name, experts)
+    problem = form.problem(m, n, k, dtype_name, experts, W4A16 if act_sf is None else "nvfp4")
     if reason := why_invalid(problem):
         raise InputError(reason)
     if extra is not None and variant == "quantized":
@@ -91,7 +104,9 @@ def why_invalid(problem: Problem) -> str | None:
     if not form.has_offsets and problem.groups != 1:
         return f"offsets=None means one group, but weight holds {problem.groups} experts"
     if problem.m > MAX_ROWS:
-        return f"act_fp4 has {problem.m} rows, above the limit of {MAX_ROWS:,}"
+        return f"the activation has {problem.m} rows, above the limit of {MAX_ROWS:,}"
+    if problem.dtype == W4A16 and form.variant:
+        return f"there is no {form.variant} form for 16-bit activations"
     multiple, reason = 1, ""
     if form.activation:
         multiple = GLU_RUN if form.variant == "backward" else 2 * GLU_RUN
@@ -141,11 +156,30 @@ def _check_vector(
         )
 
 
-def _sizes(act_fp4: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
+def _sizes(operands: GroupedOperands, act_sf: Tensor) -> tuple[int, int, int, int]:
+    act_fp4, weight = operands[:2]
+    check_tensor("act_fp4", act_fp4, PACKED_DTYPES, act_fp4.device)
     if act_fp4.dim() != 2:
         raise InputError(f"act_fp4 must be [M, K/2], not {tuple(act_fp4.shape)}")
     m, half_k = act_fp4.shape
     if weight.dim() != 3 or weight.shape[2] != half_k:
         shape = tuple(weight.shape)
         raise InputError(f"weight must be [E, N, {half_k}] to match act_fp4, not {shape}")
-    return weight.shape[0], m, weight.shape[1], unpacked_k(half_k)
+    k = unpacked_k(half_k)
+    check_scales("act_sf", act_sf, 1, m, k, act_fp4.device)
+    return weight.shape[0], m, weight.shape[1], k
+
+
+def _w4a16_sizes(operands: GroupedOperands) -> tuple[int, int, int, int]:
+    act, weight, tokens = operands.act, operands.weight, operands.tokens
+    check_dtype("act", act, W4A16_DTYPES)
+    if weight.dim() != 3:
+        raise InputError(f"weight must be [E, N, K/2], not {tuple(weight.shape)}")
+    k = unpacked_k(weight.shape[2], "weight")
+    if act.dim() != 2 or act.shape[1] != k:
+        raise InputError(f"act must be [M, {k}] to match weight, not {tuple(act.shape)}")
+    if tokens is not None:
+        _check_vector("tokens", tokens, torch.int32, tokens.numel(), "row", act.device)
+        if act.shape[0] == 0 and tokens.numel():
+            raise InputError("tokens names rows of act, which has none")
+    return weight.shape[0], operands.rows, weight.shape[1], k

@@ -46,14 +46,18 @@ def write_reference(operands: GroupedOperands, form: GroupedForm, outputs: Group
 
 
 def _scaled_sums(operands: GroupedOperands, alpha_power: int) -> Tensor:
-    act_fp4, weight, act_sf, weight_scale, alpha, offsets, *_ = operands
-    m = len(act_fp4)
-    ends = [m] if offsets is None else group_ends(offsets, m).tolist()
-    act, scales = dequantize(act_fp4, act_sf, torch.half), weight_scale.view(len(weight), -1)
-    factors = alpha.double() ** alpha_power
+    act, weight, act_sf, weight_scale, alpha, offsets, *_, bias, tokens = operands
+    ends = [operands.rows] if offsets is None else group_ends(offsets, operands.rows).tolist()
+    if act_sf is not None:
+        act = dequantize(act, act_sf, torch.half)
+    if tokens is not None:
+        act = act[tokens.clamp(0, len(act) - 1)]
+    scales, factors = weight_scale.view(len(weight), -1), alpha.double() ** alpha_power
     sums = factors.new_empty((ends[-1], weight.shape[1]))
     for expert, (start, end) in enumerate(zip([0, *ends[:-1]], ends, strict=True)):
         if start < end:
             decoded = dequantize(weight[expert], scales[expert], torch.half).double()
             torch.mul(act[start:end].double() @ decoded.T, factors[expert], out=sums[start:end])
+            if bias is not None:
+                sums[start:end] += bias[expert]
     return sums

@@ -73,7 +73,7 @@ def test_fp32_output_that_passed_through_bf16_is_found():
 
 def test_one_weight_projection_serves_other_activations(case):
     operands, out = case
-    projection = project_weight(operands.weight, operands.weight_scale)
-    other = operands._replace(act_fp4=operands.act_fp4.flip(1))
+    projection = project_weight(operands.weight, operands.weight_scale, operands.alpha)
+    other = operands._replace(act=operands.act.flip(1))
     assert Check(other, projection).matches(right_output(PROBLEM, other))
     assert not Check(other, projection).matches(out)

@@ -78,7 +78,7 @@ class Expected:
 
     def __init__(self, operands, dtype):
         self.values = nvfp4.reference_gemm(*operands[:5], torch.float64, operands.bias)
-        unsigned = (operands.act_fp4 & 0x77, operands.weight & 0x77, *operands[2:5])
+        unsigned = (operands.act & 0x77, operands.weight & 0x77, *operands[2:5])
         limits = torch.finfo(dtype)
         rounding = self.values.abs().clamp(min=limits.tiny) * limits.eps / 2
         self.slack = rounding + nvfp4.reference_gemm(*unsigned).abs() * 2.0**-19

@@ -10,8 +10,8 @@ import torch
 
 from autotune_model.runners import nvfp4
 from autotune_model.runners.backends.decode import bind_decode
+from autotune_model.runners.grouped.check import random_grouped_operands
 from autotune_model.runners.grouped.operands import empty_outputs
-from autotune_model.runners.grouped.trial import random_grouped_operands
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.quantize import quantize_dynamic_on_gpu, quantize_on_gpu
 from autotune_model.runners.unified import UnifiedRunner

@@ -6,9 +6,9 @@ from torch.nn.functional import silu
 
 from autotune_model import autotune, misses, ops
 from autotune_model.runners import nvfp4
+from autotune_model.runners.grouped.check import GroupedCheck, random_grouped_operands
 from autotune_model.runners.grouped.glu import interleave_gate_and_up
 from autotune_model.runners.grouped.operands import GroupedOutputs
-from autotune_model.runners.grouped.trial import GroupedCheck, random_grouped_operands
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.grouped_form import form_of
 from tests.grouped_problems import FORMS, grouped
@@ -40,7 +40,7 @@ def as_outputs(result):
 
 def products(operands, alpha=None):
     """Row by row, each with its own expert's weights."""
-    act = nvfp4.dequantize(operands.act_fp4, operands.act_sf).double()
+    act = nvfp4.dequantize(operands.act, operands.act_sf).double()
     weight = nvfp4.dequantize(operands.weight, operands.weight_scale).double()
     rows = torch.arange(len(act), device=act.device)
     experts = torch.searchsorted(operands.offsets.long(), rows, right=True)
@@ -108,7 +108,7 @@ def test_a_checkpoints_experts_run_as_two_chained_gemms(device):
     assert (nvfp4.dequantize(packed, scales) != expected).float().mean() < 0.01
 
     second = random_grouped_operands(grouped(experts, m, k, n // 2), device)
-    second = second._replace(act_fp4=packed, act_sf=scales, alpha=second.alpha / scale)
+    second = second._replace(act=packed, act_sf=scales, alpha=second.alpha / scale)
     assert_close(ops.nvfp4_grouped_gemm(*second[:7], torch.bfloat16), products(second))
 
 

@@ -14,8 +14,8 @@ import torch
 
 from autotune_model.runners import nvfp4
 from autotune_model.runners.backends import cudnn as backend
+from autotune_model.runners.grouped.check import random_grouped_operands
 from autotune_model.runners.grouped.operands import empty_outputs
-from autotune_model.runners.grouped.trial import random_grouped_operands
 from autotune_model.tactics.known_devices import known_device
 from tests.grouped_problems import FORMS, grouped
 

@@ -11,9 +11,9 @@ import torch
 from autotune_model.runners import nvfp4
 from autotune_model.runners.backends import cudnn as backend
 from autotune_model.runners.base import UnsupportedError
+from autotune_model.runners.grouped.check import GroupedCheck, random_grouped_operands
 from autotune_model.runners.grouped.operands import GroupedOperands, empty_outputs
 from autotune_model.runners.grouped.reference import write_reference
-from autotune_model.runners.grouped.trial import GroupedCheck, random_grouped_operands
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.grouped_form import form_of
@@ -57,7 +57,7 @@ def calls(monkeypatch):
 def run_reference(given):
     names = ("a_tensor", "b_tensor", "sfa_tensor", "sfb_tensor", "alpha_tensor", "padded_offsets")
     operands = GroupedOperands(*map(given.get, (*names, "prob_tensor", "c_tensor")))
-    (m, half_k), (experts, n, _) = operands.act_fp4.shape, operands.weight.shape
+    (m, half_k), (experts, n, _) = operands.act.shape, operands.weight.shape
     if given["use_single_group_runtime_offsets"]:
         operands = operands._replace(offsets=torch.tensor([m]))
     ends = operands.offsets.tolist()

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import torch
 
+from autotune_model.runners.grouped.check import GroupedCheck, random_grouped_operands
 from autotune_model.runners.grouped.operands import empty_outputs
-from autotune_model.runners.grouped.trial import GroupedCheck, random_grouped_operands
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.nvfp4 import unswizzle_scales
 from autotune_model.runners.unified import UnifiedRunner

@@ -17,6 +17,7 @@ from autotune_model.runners.nvfp4 import (
     BLOCK,
     E2M1_MAX,
     E4M3_NAN,
+    W4A16,
     dequantize,
     random_operands,
     swizzle_scales,
@@ -71,8 +72,8 @@ def random_grouped_operands(
         extra = extra.to(OUTPUT_DTYPES[problem.output_dtype])
     is_padded = weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] > 9
     offsets = skewed_offsets(problem.m, problem.groups, PADDED_GROUP_ROWS if is_padded else 1)
-    return GroupedOperands(
-        tokens.act_fp4,
+    operands = GroupedOperands(
+        tokens.act,
         weight,
         tokens.act_sf,
         weight_scale,
@@ -80,6 +81,14 @@ def random_grouped_operands(
         offsets.to(device) if form.has_offsets else None,
         0.1 + uniform(problem.m) if form.has_prob else None,
         extra,
+    )
+    if problem.dtype != W4A16:
+        return operands
+    # All that a call may have, so that the check covers it.
+    return operands._replace(
+        alpha=alpha[:, None] * (0.75 + uniform(problem.groups, problem.n) / 2),
+        bias=(uniform(problem.groups, problem.n) - 0.5).to(tokens.act.dtype),
+        tokens=uniform(problem.m).argsort().int(),
     )
 
 
@@ -94,8 +103,13 @@ class GroupedCheck:
         self._operands = operands
         self._form = form_of(problem.form)
         self._rows, offsets = _checked_rows(problem, operands)
-        act_fp4, act_sf = _nvfp4_rows(operands.act_fp4, operands.act_sf, self._rows)
-        sample = operands._replace(act_fp4=act_fp4, act_sf=act_sf, offsets=offsets)
+        sample = operands._replace(offsets=offsets)
+        if operands.act_sf is not None:
+            act, act_sf = _nvfp4_rows(operands.act, operands.act_sf, self._rows)
+            sample = sample._replace(act=act, act_sf=act_sf)
+        else:
+            tokens = operands.tokens
+            sample = sample._replace(tokens=self._rows if tokens is None else tokens[self._rows])
         if operands.prob is not None:
             sample = sample._replace(prob=operands.prob[self._rows])
         if operands.extra is not None and self._form.variant == "backward":

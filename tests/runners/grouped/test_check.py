@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from autotune_model.runners.grouped import trial
-from autotune_model.runners.grouped.operands import empty_outputs
-from autotune_model.runners.grouped.reference import write_reference
-from autotune_model.runners.grouped.trial import (
+from autotune_model.runners.grouped.check import (
     GroupedCheck,
     random_grouped_operands,
     skewed_offsets,
 )
+from autotune_model.runners.grouped.operands import empty_outputs
+from autotune_model.runners.grouped.reference import write_reference
 from autotune_model.tactics.grouped_form import form_of
 from tests.grouped_problems import FORMS, grouped
 
