@@ -5,14 +5,10 @@ from collections.abc import Hashable
 import torch
 
 from autotune_model.runners.base import Launch
-from autotune_model.runners.check import matches_reference
-from autotune_model.runners.grouped.check import GroupedCheck, random_grouped_operands
-from autotune_model.runners.nvfp4 import random_operands
-from autotune_model.runners.operands import empty_output
+from autotune_model.runners.workloads import WORKLOADS
 from autotune_model.tactics.candidate import Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
-from autotune_model.tactics.grouped_form import GROUPED_GEMM
 from autotune_model.tactics.problem import Problem, layer_of
 
 # Where the tests have compared every tactic with the reference.
@@ -50,13 +46,8 @@ def verify(problem: Problem, device: Device, tactic: Tactic, launch: Launch) -> 
 
 
 def _gives_right_answer(problem: Problem, launch: Launch) -> bool:
-    # Not the caller's operands: a warm-up's are often zeros, which any kernel gets right.
-    if problem.op == GROUPED_GEMM:
-        return GroupedCheck(problem, random_grouped_operands(problem, _CURRENT_GPU)).passes(launch)
-    operands = random_operands(problem, _CURRENT_GPU)
-    out = empty_output(problem, _CURRENT_GPU).fill_(torch.nan)
-    launch(*operands, out)
-    return matches_reference(operands, out)
+    workload = WORKLOADS[problem.op](layer_of(problem), torch.device(_CURRENT_GPU))
+    return workload.checker(workload.arguments(problem))(launch)
 
 
 def _key(problem: Problem, device: Device, tactic: Tactic) -> Hashable:

@@ -11,11 +11,11 @@ import torch
 
 from autotune_model import timing
 from autotune_model.measure.gpu import GpuLostError, NoRoomError, ShortOfMemoryError
-from autotune_model.measure.workloads import WORKLOADS, Workload
 from autotune_model.runners.base import AnyLaunch, UnsupportedError
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.quantize import ready_quantizer
 from autotune_model.runners.unified import UnifiedRunner
+from autotune_model.runners.workloads import WORKLOADS, Workload
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError, TacticFailedError

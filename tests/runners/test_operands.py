@@ -10,7 +10,8 @@ PROBLEM = Problem(3, 5, 48, form=("bias",))
 
 
 def arguments(problem=PROBLEM):
-    return {**random_operands(problem, "cpu")._asdict(), "output_dtype": torch.bfloat16}
+    operands = random_operands(problem, "cpu")._asdict()
+    return {"act_fp4": operands.pop("act"), **operands, "output_dtype": torch.bfloat16}
 
 
 def zeros(*shape):

@@ -147,7 +147,7 @@ def test_no_rows_and_no_routed_rows(form, device):
     if "backward" in form or "quantized" in form:
         assert not second.any()
     extra = operands.extra[:0] if "backward" in form else operands.extra
-    none = {name: getattr(operands, name)[:0] for name in ("act_fp4", "act_sf", "prob")}
+    none = {name: getattr(operands, name)[:0] for name in ("act", "act_sf", "prob")}
     assert call(problem, operands._replace(**none, extra=extra)).out.shape == (0, out.shape[1])
 
 

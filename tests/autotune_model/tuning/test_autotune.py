@@ -9,11 +9,10 @@ import torch
 
 import autotune_model
 from autotune_model import autotune, ops
-from autotune_model.measure import workloads
 from autotune_model.measure.gpu import GpuLostError
 from autotune_model.ops import plans, runtime
 from autotune_model.ops.dispatcher import CacheMissError
-from autotune_model.runners import first_use, nvfp4, quantize
+from autotune_model.runners import first_use, nvfp4, quantize, workloads
 from autotune_model.store.winners import Winner
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
@@ -324,6 +323,7 @@ def misaligned(tensor):
 )
 def test_a_call_like_one_seen_before_is_still_validated(gpu, name, spoil):
     operands = nvfp4.random_operands(Problem(5, 64, 64, form=("bias",)), "cpu")._asdict()
+    operands["act_fp4"] = operands.pop("act")
     ops.dense._gemm_on_gpu(**operands, output_dtype=torch.bfloat16)
     operands[name] = spoil(operands[name])
     with pytest.raises(InputError, match=name):

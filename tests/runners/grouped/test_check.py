@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autotune_model.runners.grouped import trial
+from autotune_model.runners.grouped import check as check_module
 from autotune_model.runners.grouped.check import (
     GroupedCheck,
     random_grouped_operands,
@@ -44,7 +44,7 @@ def test_the_check_passes_the_reference_and_no_faulty_kernel(form):
 
 @pytest.mark.parametrize("form", [("quantized", "swiglu"), ("backward", "geglu")], ids=",".join)
 def test_a_sampled_check_still_sees_a_groups_edge_and_any_tile(form, monkeypatch):
-    monkeypatch.setattr(trial, "_CHECKED_ELEMENTS", 1 << 13)
+    monkeypatch.setattr(check_module, "_CHECKED_ELEMENTS", 1 << 13)
     problem = grouped(4, 400, 128, 128, (*form, "prob"))
     operands = random_grouped_operands(problem, "cpu")
     check, edge = GroupedCheck(problem, operands), int(operands.offsets[1])

@@ -1,4 +1,4 @@
-"""Operands to time each op on, and the check of its result."""
+"""Operands to time or check each op on, and the check of its result."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -39,7 +39,8 @@ class GemmWorkload:
     def __init__(self, layer: Problem, device: torch.device) -> None:
         self._device = device
         self._operands = random_operands(replace(layer, m=1), device)
-        self._projection = project_weight(*self.weights, self._operands.alpha)
+        _, weight, _, weight_scale, alpha, _ = self._operands
+        self._projection = project_weight(weight, weight_scale, alpha)
 
     @property
     def weights(self) -> Sequence[Tensor]:
