@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from autotune_model.cost_models.arrays import Floats, Ints
-from autotune_model.cost_models.database.operators import OPERATORS
+from autotune_model.cost_models.database.operators import GATED, OPERATORS
 from autotune_model.cost_models.database.rows import read_published, rows_where
 
 VERSIONS = {"trtllm": "1.3.0rc20", "sglang": "0.5.14", "vllm": "0.24.0"}
@@ -57,30 +57,47 @@ class Aiconfigurator:
     """The real package, with its shared layer off so that it sees the same rows as we do."""
 
     def __init__(
-        self, root: Path, system: str, mode: str, backend: str = "trtllm", dtype: str = "nvfp4"
+        self,
+        root: Path,
+        system: str,
+        mode: str,
+        backend: str = "trtllm",
+        dtype: str = "nvfp4",
+        version: str | None = None,
     ) -> None:
         from aiconfigurator_core.sdk import common, engine, perf_database
-        from aiconfigurator_core.sdk.operations.gemm import GEMM
+        from aiconfigurator_core.sdk.operations import GEMM, MoE
 
         logging.getLogger("aiconfigurator_core").setLevel("ERROR")  # Copies lack its sidecar files.
-        self._engine, self._gemm, self._dtype = engine, GEMM, common.GEMMQuantMode[dtype]
+        self._engine, self._common, self._gemm, self._moe = engine, common, GEMM, MoE
+        self._dtype = dtype
         self._database = perf_database.get_database_view(
-            system, backend, VERSIONS[backend], str(root), database_mode=mode, shared_layer=False
+            system,
+            backend,
+            version or VERSIONS[backend],
+            str(root),
+            database_mode=mode,
+            shared_layer=False,
         )
 
-    def operator(self, n: int, k: int) -> Any:
-        return self._gemm("gemm", 1.0, n, k, self._dtype)
+    def operator(self, *site: int, distribution: str = "balanced") -> Any:
+        """``site`` is a GEMM's or a MoE's sizes, in our order and without the tokens."""
+        if len(site) == 2:
+            return self._gemm("gemm", 1.0, *site, self._common.GEMMQuantMode[self._dtype])
+        *shape, matrices = site
+        dtype = self._common.MoEQuantMode[self._dtype]
+        return self._moe("moe", 1.0, *shape, dtype, distribution, 1, is_gated=matrices == GATED)
 
     def ask(self, operator: Any, m: int) -> float:
         return float(operator._engine_query(self._database, x=m))
 
-    def one(self, m: int, n: int, k: int) -> float:
+    def one(self, tokens: int, *site: int, distribution: str = "balanced") -> float:
         """NaN for a miss."""
-        from aiconfigurator_core.sdk.errors import PerfDataNotAvailableError
+        from aiconfigurator_core.sdk import errors
 
         try:
-            return self.ask(self.operator(n, k), m)
-        except PerfDataNotAvailableError:
+            return self.ask(self.operator(*site, distribution=distribution), tokens)
+        except (errors.PerfDataNotAvailableError, errors.EmpiricalNotImplementedError):
             return np.nan
 
     def as_json(self, operators: Sequence[Any]) -> str:

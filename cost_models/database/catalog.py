@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from autotune_model.cost_models.database.answers import CorruptTableError
@@ -19,6 +20,7 @@ from autotune_model.cost_models.database.rows import (
     read_any,
     read_published,
 )
+from autotune_model.cost_models.table_schema import arrow_of
 from autotune_model.cost_models.tables import SHIPPED_FOLDER, shipped_card
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device
@@ -94,9 +96,15 @@ class Catalog:
                 read_published(part, operator) if isinstance(part, Path) else part
                 for part in self.card(key.card).tables[key]
             ]
-            return pa.concat_tables(parts, promote_options="default")
+            file = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+            rows = pa.concat_tables(parts, promote_options="default")
+            return rows.append_column("file", arrow_of(file))
 
         return self._once.get(key, read)
+
+    def labels(self, key: TableKey, column: str) -> list[str]:
+        """In the order of their first rows."""
+        return list(self._once.get((key, column), self.rows(key)[column].unique).to_pylist())
 
     def _loose(self, card: str | None = None) -> list[tuple[TableKey, pa.Table]]:
         """A shipped file is named after its card, so it need not be read for another."""

@@ -1,4 +1,4 @@
-"""EMPIRICAL: the speed of light over the utilisation of the two nearest rows."""
+"""EMPIRICAL for GEMMs: the speed of light over the utilisation of the two nearest rows."""
 
 import math
 
@@ -31,9 +31,7 @@ class Empirical:
         self._tokens = (logs[0] - self._lowest[0]) / self._span[0]
         self._sites = (np.array(logs[1:]) - self._lowest[1:]) / self._span[1:]
 
-        light_ms = grid.operator.speed_of_light_ms(grid.sizes, row_rates)
-        usable_ms = np.where(grid.latency_ms > 0, grid.latency_ms, np.nan)
-        self._utils = (level_ratio * light_ms / usable_ms)[order].T  # [token count, site]
+        self._utils = utilisations(grid, row_rates, level_ratio)[order].T  # [token count, site]
         is_usable = self._utils > 0
         self._row_tokens = np.where(is_usable, self._tokens[:, None], np.inf)
         self._tokens_from = np.minimum.accumulate(self._row_tokens[::-1])[::-1]
@@ -55,8 +53,6 @@ class Empirical:
     def _shortlist(self, points: Floats, below: Ints, above: Ints) -> Ints:
         """[query, rank]: the sites that have the nearest rows."""
         distances = squared_distances(points[1:], self._sites)
-        if not self._grid.operator.interpolates_sites:
-            return take_nearest(distances, 1)[0].T
         tokens = points[0, :, None]
         gaps = np.minimum(tokens - self._tokens_up_to[below], self._tokens_from[above] - tokens)
         count = min(_SHORTLISTED_SITES, self._sites.shape[1])
@@ -69,7 +65,18 @@ class Empirical:
         by_query = np.sqrt(distances).transpose(1, 0, 2).reshape(len(sites), -1)
         nearest, distance = take_nearest(by_query, NEIGHBOURS)
         column, rank = np.divmod(nearest, sites.shape[1])
-        utils = self._utils[column, sites[np.arange(len(sites)), rank]]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            blend = np.nansum(utils / distance, axis=0) / (1 / distance).sum(axis=0)
-        return np.asarray(np.where(distance[0] == 0, utils[0], blend))
+        return blend(self._utils[column, sites[np.arange(len(sites)), rank]], distance)
+
+
+def utilisations(grid: Grid, row_rates: Rates, level_ratio: float) -> Floats:
+    """[site, token count], NaN where no time was measured."""
+    light_ms = grid.operator.speed_of_light_ms(grid.sizes, row_rates)
+    usable_ms = np.where(grid.latency_ms > 0, grid.latency_ms, np.nan)
+    return np.asarray(level_ratio * light_ms / usable_ms)
+
+
+def blend(utils: Floats, distance: Floats) -> Floats:
+    """Both are [neighbour, query], the nearest first."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        mean = np.nansum(utils / distance, axis=0) / (1 / distance).sum(axis=0)
+    return np.asarray(np.where(distance[0] == 0, utils[0], mean))

@@ -1,5 +1,6 @@
 """The database's front: choose a card, dtype and mode once, then ask for any sizes."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
@@ -19,15 +20,17 @@ from autotune_model.cost_models.database.answers import (
 )
 from autotune_model.cost_models.database.catalog import INSTALL_HINT, Card, Catalog, default_paths
 from autotune_model.cost_models.database.ladder import Request, parse_policy
+from autotune_model.cost_models.database.modes import MODES, StepBuilder
 from autotune_model.cost_models.database.once import Once
 from autotune_model.cost_models.database.operators import MOE, OPERATORS, PROFILES, Operator
 from autotune_model.cost_models.database.rows import OUR_BACKEND, operator_sizes
-from autotune_model.cost_models.database.steps import MODES, Step, StepBuilder
+from autotune_model.cost_models.database.steps import Step
 from autotune_model.cost_models.table_schema import MAX_DIMENSION
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import Problem
 
 DEFAULT_BACKEND = "trtllm"
+_DISTRIBUTION = re.compile(r"balanced|uniform|power_law_[\d.]+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +166,7 @@ class PerfDatabase:
             raise MissingSystemFlopsError(f"{card.name} has no {peak} to run {request.dtype} at")
         if not any(card.table_key(request.backend, request.version, op) for op in OPERATORS):
             self._refuse_unknown_names(request)
+        self._refuse_unknown_distribution(card, request)
         return Estimator(request, card, lambda: self._builder.steps(request, rates))
 
     def _refuse_unknown_names(self, request: Request) -> None:
@@ -173,6 +177,14 @@ class PerfDatabase:
         versions = sorted({key.version for key in keys if key.backend == request.backend})
         if request.version and versions:
             _choice(f"{request.backend} version", request.version, versions)
+
+    def _refuse_unknown_distribution(self, card: Card, request: Request) -> None:
+        """The last rung would answer for any name, as dense rows have no distribution."""
+        name = dict(request.labels).get("distribution")
+        key = card.table_key(request.backend, request.version, MOE.name)
+        if name is not None and not _DISTRIBUTION.fullmatch(name):
+            known = self.catalog.labels(key, "distribution") if key else ["balanced"]
+            _choice("distribution", name, known)
 
 
 def checked_sizes(columns: Sequence[str], sizes: Sequence[object]) -> tuple[int, ...]:

@@ -23,13 +23,15 @@ class Grid:
 
     def __init__(self, label: str, operator: Operator, rows: pa.Table, rates: Rates) -> None:
         self.label, self.operator, self.rates, self.table = label, operator, rates, rows
-        sizes = np.array([numpy_of(rows[name]) for name in operator.columns])
+        sizes = sizes_of(rows, operator)
         order = _walk_order(sizes)
         sizes = sizes[:, order]
-        first_of_site, site_of_row = np.unique(_first_rows(sizes[1:]), return_inverse=True)
+        first_of_site, site_of_row = np.unique(first_rows(sizes[1:]), return_inverse=True)
         tokens, column_of_row = np.unique(sizes[0], return_inverse=True)
         shape = (len(first_of_site), len(tokens))
-        if shape[0] > MAX_SITES or shape[0] * shape[1] > MAX_CELLS:
+        # An expert shape counts once, though it may be listed both as gated and as not.
+        shapes = shape[0] if operator is GEMM else len(set(first_rows(sizes[1:-1, first_of_site])))
+        if shapes > MAX_SITES or shapes * shape[1] > MAX_CELLS:
             limits = f"{MAX_SITES:,} shapes, or {MAX_CELLS:,} shapes times token counts"
             raise InputError(f"{label} is past the limit of {limits}")
         self.sites: Floats = sizes[1:, first_of_site].astype(float)  # [size, site]
@@ -138,7 +140,12 @@ def take_nearest(distances: Floats, count: int) -> tuple[Ints, Floats]:
     return nearest, taken
 
 
-def _first_rows(sizes: Ints) -> Ints:
+def sizes_of(rows: pa.Table, operator: Operator) -> Ints:
+    """[size, row]"""
+    return np.array([numpy_of(rows[name]) for name in operator.columns], np.int64)
+
+
+def first_rows(sizes: Ints) -> Ints:
     """For each row, the first row that has the same sizes."""
     first = np.zeros(sizes.shape[1], np.int64)
     for size in sizes:
@@ -149,4 +156,4 @@ def _first_rows(sizes: Ints) -> Ints:
 
 def _walk_order(sizes: Ints) -> Ints:
     """File order as aiconfigurator walks it: grouped by tokens, then by the next size."""
-    return np.lexsort((_first_rows(sizes[:2]), _first_rows(sizes[:1])))
+    return np.lexsort((first_rows(sizes[:2]), first_rows(sizes[:1])))

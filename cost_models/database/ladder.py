@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import pyarrow.compute as pc
-
 from autotune_model.cost_models.database.answers import RUNGS
 from autotune_model.cost_models.database.catalog import Card, Catalog
 from autotune_model.cost_models.database.operators import GEMM, PROFILES, Operator
-from autotune_model.cost_models.database.rows import TableKey, rows_where
+from autotune_model.cost_models.database.rows import TableKey
 from autotune_model.tactics.errors import InputError
 
 PRESETS = {
@@ -36,7 +34,7 @@ class Request(NamedTuple):
 class Donor(NamedTuple):
     key: TableKey
     labels: tuple[tuple[str, str], ...]
-    dtype: str
+    dtypes: tuple[str, ...]  # Of one profile.
     rungs: frozenset[str]  # Empty for the query's own rows.
 
 
@@ -58,7 +56,9 @@ def donors(catalog: Catalog, request: Request) -> Iterator[Donor]:
     """The query's own rows, then each permitted donor. A table is read only when it is reached."""
     same_operator = [(), ("xquant",), ("xgpu",), ("xgpu", "xquant")]
     same_operator += [("xprofile",), ("xgpu", "xprofile")]
-    dense = [] if request.operator is GEMM else [(*rungs, "xop") for rungs in same_operator]
+    # No dense row is of an expert kernel, so a query that names its kernel stops short of them.
+    may_be_dense = request.operator is not GEMM and "kernel_source" not in dict(request.labels)
+    dense = [(*rungs, "xop") for rungs in same_operator] if may_be_dense else []
     for rungs in map(frozenset, same_operator + dense):
         if not rungs <= request.policy:
             continue
@@ -66,16 +66,20 @@ def donors(catalog: Catalog, request: Request) -> Iterator[Donor]:
         own_card = catalog.card(request.card)
         for card in _other_cards(catalog, own_card) if "xgpu" in rungs else [own_card]:
             if key := card.table_key(request.backend, request.version, op):
-                present = pc.unique(rows_where(catalog.rows(key), dict(labels))["dtype"])
-                usable = [name for name in present.to_pylist() if card.rates(name, key.backend)]
-                for dtype in _donor_dtypes(request.dtype, usable, rungs):
-                    yield Donor(key, labels, dtype, rungs)
+                usable = [d for d in catalog.labels(key, "dtype") if card.rates(d, key.backend)]
+                dtypes = _donor_dtypes(request.dtype, usable, rungs, op)
+                if dtypes and op == "moe" and "xquant" in rungs:
+                    # The nearest expert shape is sought in all of them at once.
+                    yield Donor(key, labels, tuple(dtypes), rungs)
+                else:
+                    yield from (Donor(key, labels, (dtype,), rungs) for dtype in dtypes)
 
 
-def _donor_dtypes(dtype: str, present: list[str], rungs: frozenset[str]) -> list[str]:
-    def difference(other: str) -> tuple[float, float]:
+def _donor_dtypes(dtype: str, present: list[str], rungs: frozenset[str], op: str) -> list[str]:
+    def difference(other: str) -> tuple[float, ...]:
         ours, theirs = PROFILES[dtype], PROFILES[other]
-        return abs(ours.speedup - theirs.speedup), abs(ours.element_bytes - theirs.element_bytes)
+        apart = abs(ours.speedup - theirs.speedup), abs(ours.element_bytes - theirs.element_bytes)
+        return apart if op == "gemm" else (sum(apart),)
 
     if "xprofile" in rungs:
         return sorted((other for other in present if any(difference(other))), key=difference)

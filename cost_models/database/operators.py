@@ -49,8 +49,6 @@ class Operator:
     costs_ms: Callable[[Sizes, Rates], list[Any]]  # The terms that LEARNED weighs.
     # Typical utilisation by (element bytes, speedup): aiconfigurator's figures.
     levels: Mapping[tuple[float, int], float]
-    # Whether a site between measured ones is interpolation, or a transfer across shapes.
-    interpolates_sites: bool
 
 
 _LAUNCH_MS = 0.005
@@ -134,10 +132,9 @@ GEMM = Operator(
     _gemm_costs_ms,
     {(2, 1): 0.7, (1, 1): 0.55, (0.5625, 1): 0.45, (0.5, 1): 0.45}
     | {(1, 2): 0.45, (0.5, 2): 0.35, (0.5625, 4): 0.3},
-    interpolates_sites=True,
 )
-# An expert has 3 matrices if it is gated and 2 if not. A lone grouped GEMM has 1.
-_MOE_DEFAULTS = {"moe_tp_size": 1, "moe_ep_size": 1, "matrices": 3}
+GATED, NONGATED = 3, 2  # The matrices of an expert. A lone grouped GEMM has 1.
+_MOE_DEFAULTS = {"moe_tp_size": 1, "moe_ep_size": 1, "matrices": GATED}
 MOE = Operator(
     "moe",
     ("num_tokens", "hidden_size", "inter_size", "topk", "num_experts", *_MOE_DEFAULTS),
@@ -146,6 +143,5 @@ MOE = Operator(
     _moe_costs_ms,
     {(2, 1): 0.53, (1, 1): 0.45, (0.5625, 1): 0.07, (0.5, 1): 0.07}
     | {(1, 2): 0.4, (0.5, 2): 0.15, (0.5625, 4): 0.23},
-    interpolates_sites=False,
 )
 OPERATORS = {operator.name: operator for operator in (GEMM, MOE)}

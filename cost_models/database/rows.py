@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from autotune_model.cost_models.arrays import Bools
 from autotune_model.cost_models.database.answers import CorruptTableError
-from autotune_model.cost_models.database.operators import GEMM, MOE, OPERATORS, Operator
+from autotune_model.cost_models.database.operators import (
+    GATED,
+    GEMM,
+    MOE,
+    NONGATED,
+    OPERATORS,
+    Operator,
+)
 from autotune_model.cost_models.table_schema import (
     MAX_DIMENSION,
     arrow_from_dicts,
@@ -32,6 +41,20 @@ OUR_VERSION = "1"
 # Rows are a pa.Table of the operator's columns, these, and "latency" in milliseconds.
 LABELS = ("dtype", "kernel_source", "distribution")
 _IDENTITY = ("device", "framework", "version")
+# The collector logs two kernels under each of these dtypes, and aiconfigurator tells them apart.
+_KERNEL_DTYPES = {
+    ("w4a8_mxfp4_mxfp8", "sglang_mxfp4_flashinfer_trtllm_moe"): "w4a8_mxfp4_mxfp8_trtllm",
+    ("w4a16_mxfp4", "sglang_flashinfer_cutlass_moe"): "w4a16_mxfp4_cutlass",
+}
+# Only TensorRT-LLM's rows say that experts have no gate. These are the shapes that they say it of,
+# all Nemotron 3's: hidden size, intermediate size, topk and experts.
+NONGATED_SHAPES = (
+    (2688, 1856, 6, 128),
+    (1024, 2688, 22, 512),
+    (4096, 2688, 22, 512),
+    (2048, 5120, 22, 512),
+    (8192, 5120, 22, 512),
+)
 
 
 class TableKey(NamedTuple):
@@ -73,10 +96,26 @@ def read_published(path: Path, operator: Operator, extra: tuple[str, ...] = ()) 
         if not is_sound.all():
             row = int(is_sound.argmin())
             raise CorruptTableError(f"{path}, row {row + 1}: {name} is {column[row].as_py()}")
-    if operator is MOE:
-        is_nongated = pc.match_substring(rows["kernel_source"], "nongated")
-        rows = rows.append_column("matrices", arrow_of(3 - numpy_of(is_nongated.cast(pa.int64()))))
-    return rows.rename_columns(["dtype" if name == dtype else name for name in rows.column_names])
+    rows = rows.rename_columns(["dtype" if name == dtype else name for name in rows.column_names])
+    return _with_matrices(_with_kernel_dtypes(rows)) if operator is MOE else rows
+
+
+def _with_kernel_dtypes(rows: pa.Table) -> pa.Table:
+    dtypes = rows["dtype"]
+    for (dtype, kernel), renamed in _KERNEL_DTYPES.items():
+        mask = has_labels(rows, {"dtype": dtype, "kernel_source": kernel})
+        dtypes = pc.if_else(mask, _scalar(renamed), dtypes)
+    return rows.set_column(rows.column_names.index("dtype"), "dtype", dtypes)
+
+
+def _with_matrices(rows: pa.Table) -> pa.Table:
+    def kernel_has(text: str) -> Bools:
+        return numpy_of(pc.match_substring(rows["kernel_source"], text).cast(pa.int8())) > 0
+
+    shapes = np.array([numpy_of(rows[name]) for name in MOE.columns[1:5]])
+    is_listed = (shapes[:, None] == np.array(NONGATED_SHAPES).T[..., None]).all(axis=0).any(axis=0)
+    is_nongated = kernel_has("nongated") | (is_listed & ~kernel_has("moe_torch_flow"))
+    return rows.append_column("matrices", arrow_of(np.where(is_nongated, NONGATED, GATED)))
 
 
 def read_any(path: Path) -> Iterator[tuple[TableKey, pa.Table]]:
@@ -122,10 +161,15 @@ def fastest_tactics(table: Table) -> Iterator[tuple[TableKey, pa.Table]]:
 
 
 def rows_where(rows: pa.Table, labels: dict[str, str]) -> pa.Table:
-    wanted = arrow_from_dicts([labels], pa.schema(dict.fromkeys(labels, pa.string())))
-    for name in labels:
-        rows = rows.filter(pc.equal(rows[name], wanted[name][0]))
-    return rows
+    return rows.filter(has_labels(rows, labels))
+
+
+def has_labels(rows: pa.Table, labels: dict[str, str]) -> pa.ChunkedArray:
+    return reduce(pc.and_, (pc.equal(rows[name], _scalar(text)) for name, text in labels.items()))
+
+
+def _scalar(text: str) -> pa.Scalar:
+    return arrow_from_dicts([{"text": text}], pa.schema({"text": pa.string()}))["text"][0]
 
 
 @contextmanager

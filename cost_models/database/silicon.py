@@ -12,12 +12,12 @@ from autotune_model.cost_models.database.grid import (
     squared_distances,
     take_nearest,
 )
-from autotune_model.cost_models.database.operators import Sizes
+from autotune_model.cost_models.database.operators import MOE, Sizes
 
 # aiconfigurator's rules.
 NEIGHBOURS = 4
 MAX_DISTANCE = 2.0  # In octaves.
-END_SAMPLES = 3
+END_SAMPLES = {"gemm": 3, "moe": 1}
 _SOFTENING = 1e-12
 
 
@@ -31,8 +31,11 @@ class Silicon:
         with np.errstate(divide="ignore"):
             utils = (grid.speed_of_light_ms / grid.latency_ms)[grid.is_measured]
         curves = [c.tolist() for c in np.split(utils, grid.is_measured.sum(axis=1).cumsum()[:-1])]
-        self._first_util = np.array([median(curve[:END_SAMPLES]) for curve in curves])
-        self._last_util = np.array([median(curve[-END_SAMPLES:]) for curve in curves])
+        ends = END_SAMPLES[grid.operator.name]
+        self._first_util = np.array([median(curve[:ends]) for curve in curves])
+        self._last_util = np.array([median(curve[-ends:]) for curve in curves])
+        if grid.operator is MOE:  # One row says nothing of the launch cost below it.
+            self._first_util[grid.first_tokens == grid.last_tokens] = np.nan
 
     def many(self, sizes: Floats, site: Ints) -> Floats:
         latency_ms = self._on_curve(sizes[0], site)

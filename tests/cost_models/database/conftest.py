@@ -20,12 +20,12 @@ class Systems:
         system = {"data_dir": f"data/{name}", "gpu": gpu}
         (self.root / f"{name}.yaml").write_text(yaml.safe_dump(system))
 
-    def table(self, rows, op="gemm", card="card", version="1.0"):
+    def table(self, rows, op="gemm", card="card", version="1.0", backend="trtllm"):
         if not (self.root / f"{card}.yaml").exists():
             self.card(card)
-        path = self.root / "data" / card / op / "trtllm" / version / f"{op}_perf.parquet"
+        path = self.root / "data" / card / op / backend / version / f"{op}_perf.parquet"
         path.parent.mkdir(parents=True, exist_ok=True)
-        identity = {"device": card, "framework": "TRTLLM", "version": version}
+        identity = {"device": card, "framework": backend.upper(), "version": version}
         pq.write_table(pa.Table.from_pylist([identity | row for row in rows]), path)
         return path
 

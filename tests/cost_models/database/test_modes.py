@@ -10,7 +10,7 @@ from autotune_model.cost_models.database import (
     MissError,
     MissingSystemFlopsError,
     PerfDataNotAvailableError,
-    steps,
+    modes,
 )
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import Problem
@@ -39,7 +39,7 @@ def test_answers_say_where_they_came_from(systems, mode, sizes, provenance, cove
     assert (answer.provenance, answer.coverage) == (provenance, coverage)
 
 
-@pytest.mark.parametrize("mode", steps.MODES)
+@pytest.mark.parametrize("mode", modes.MODES)
 @pytest.mark.parametrize("case", ["own", "borrowed", "moe", "moe from dense"])
 def test_a_batch_answers_as_single_queries_do(systems, mode, case):
     random = np.random.default_rng(0)
@@ -79,15 +79,6 @@ def test_a_table_of_one_row_is_enough(systems, mode):
 def test_a_row_faster_than_light_is_raised_to_it(systems):
     systems.table([systems.gemm(4096, 4096, 4096, 1e-6)])
     assert systems.estimator().one(4096, 4096, 4096).latency_ms == 2 * 4096**3 / 4e12
-
-
-def test_the_first_duplicate_wins_unless_a_kernel_is_named(systems):
-    rows = [(0.02, "nvfp4_cutedsl"), (0.01, "nvfp4_cublaslt")]
-    systems.table([systems.gemm(8, 512, 512, ms, kernel_source=label) for ms, label in rows])
-    first = systems.estimator().one(8, 512, 512)
-    named = systems.estimator(kernel_source="nvfp4_cublaslt").one(8, 512, 512)
-    assert (first.latency_ms, first.winning_backend) == (0.02, "cutedsl")
-    assert (named.latency_ms, named.winning_backend) == (0.01, "cublaslt")
 
 
 def test_a_tie_between_sites_goes_to_the_earlier(systems):
@@ -196,7 +187,7 @@ def test_impossible_sizes_are_refused(systems, sizes):
 def test_building_one_grid_does_not_block_another(systems, monkeypatch):
     systems.table(systems.gemm_grid() + systems.gemm_grid("fp8"))
     database, started, released, built = systems.database(), Event(), Event(), []
-    real_grid = steps.Grid
+    real_grid = modes.Grid
 
     def held_grid(label, *rest):
         built.append(label.split()[-1])
@@ -205,7 +196,7 @@ def test_building_one_grid_does_not_block_another(systems, monkeypatch):
             assert released.wait(30)
         return real_grid(label, *rest)
 
-    monkeypatch.setattr(steps, "Grid", held_grid)
+    monkeypatch.setattr(modes, "Grid", held_grid)
     with ThreadPoolExecutor() as pool:
         held = [pool.submit(database.estimator("card", "fp8").one, 1, 512, 512) for _ in range(3)]
         assert started.wait(30)

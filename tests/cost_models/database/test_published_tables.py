@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 from autotune_model.cost_models.database import PerfDatabase
+from autotune_model.cost_models.database.operators import MOE
+from autotune_model.cost_models.database.rows import NONGATED_SHAPES
 from autotune_model.cost_models.gemm.card_constants import card_constants
 from autotune_model.tactics.known_devices import known_device
 from benchmarks.fit_card_constants import fit
-from benchmarks.harness.published_tables import Aiconfigurator, measured, systems_folder
+from benchmarks.harness.published_tables import VERSIONS, Aiconfigurator, measured, systems_folder
 from benchmarks.suites.database_accuracy import held_out
+from benchmarks.suites.database_parity import compare
 from tests.command_line import json_of
 
 pytest.importorskip("aiconfigurator_core")
@@ -50,12 +53,29 @@ def test_random_queries_agree_with_the_package(system, backend, dtype, mode, cou
     np.testing.assert_allclose(ours.many(queries).latency_ms, expected_ms, rtol=1e-9)
 
 
-@pytest.mark.parametrize("mode", ["SILICON", "LEARNED"])
-def test_stored_expert_rows_come_back_exactly(mode):
-    sizes, latency_ms = measured("b200_sxm", op="moe", distribution="power_law_1.2")
-    first = np.unique(sizes, axis=0, return_index=True)[1]
-    experts = PerfDatabase().estimator("b200", op="moe", mode=mode, distribution="power_law_1.2")
-    assert np.array_equal(experts.many(sizes[first]).latency_ms, latency_ms[first])
+@pytest.mark.parametrize(
+    ("system", "backend"), [("b200_sxm", "trtllm"), ("gb300", "sglang"), ("h100_sxm", "vllm")]
+)
+def test_expert_queries_of_every_dtype_agree_with_the_package(system, backend):
+    rows = list(compare(system, backend, VERSIONS[backend], MOE, 25, ["power_law_1.2"]))
+    assert [row for row in rows if row["differ"]] == []
+    assert sum(row["answered"] for row in rows) > 500
+
+
+@pytest.mark.parametrize("backend", VERSIONS)
+def test_the_default_mode_gives_the_packages_row_for_every_kind_of_expert(backend):
+    sizes, _ = measured("b200_sxm", backend, "moe", distribution="balanced")
+    queries = np.random.default_rng(0).choice(sizes, 400)
+    theirs = Aiconfigurator(systems_folder(), "b200_sxm", "SILICON", backend)
+    ours = PerfDatabase().estimator("b200", op="moe", backend=backend)
+    assert set(queries[:, -1]) == {2, 3}
+    assert ours.many(queries).latency_ms.tolist() == [theirs.one(*q) for q in queries.tolist()]
+
+
+def test_the_list_of_shapes_with_no_gate_is_what_tensorrt_llms_rows_say():
+    labels = {"dtype": "bfloat16", "kernel_source": "moe_torch_flow_nongated"}
+    sizes, _ = measured("b200_sxm", op="moe", **labels)
+    assert set(map(tuple, sizes[:, 1:5].tolist())) == set(NONGATED_SHAPES)
 
 
 def test_learned_meets_its_target_on_unseen_sites():
