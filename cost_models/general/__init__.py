@@ -1,0 +1,1 @@
+"""Predicts tactics that have no roofline, from their likeness and from timings alone."""
