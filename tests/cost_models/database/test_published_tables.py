@@ -73,8 +73,8 @@ def test_the_default_mode_gives_the_packages_row_for_every_kind_of_expert(backen
 
 
 def test_the_list_of_shapes_with_no_gate_is_what_tensorrt_llms_rows_say():
-    labels = {"dtype": "bfloat16", "kernel_source": "moe_torch_flow_nongated"}
-    sizes, _ = measured("b200_sxm", op="moe", **labels)
+    labels = {"op": "moe", "kernel_source": "moe_torch_flow_nongated"}
+    sizes = np.vstack([measured("b200_sxm", dtype=d, **labels)[0] for d in ("bfloat16", "nvfp4")])
     assert set(map(tuple, sizes[:, 1:5].tolist())) == set(NONGATED_SHAPES)
 
 
