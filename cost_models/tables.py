@@ -1,6 +1,7 @@
 """Perf tables: timings of tactics, kept as parquet. A sweep is a table that holds every tactic."""
 
 import ast
+from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -23,6 +24,8 @@ from autotune_model.tactics.problem import Problem
 
 MAX_FILE_BYTES = 2**30
 MAX_ROWS = 10_000_000
+MAX_LITERAL_CHARS = 1 << 16
+SEARCH_LOG_KEY = b"autotune_model.search_log"
 SHIPPED_FOLDER = Path(__file__).parent / "data"
 
 _CONDITION_COLUMNS = ("device", "timing_mode", "form", "sizes", *schema.PROBLEM_COLUMNS)
@@ -31,6 +34,10 @@ _CANDIDATE_COLUMNS = (
 )
 
 _Columns = dict[str, list[Any]]
+
+
+class TableOutOfReachError(InputError):
+    """The file may be sound, but this process or this release cannot read it."""
 
 
 class Conditions(NamedTuple):
@@ -92,47 +99,67 @@ def table_from_rows(rows: pa.Table, source: str) -> Table:
     return _indexed(schema.checked_rows(rows, source))
 
 
-def read_table(path: Path | str) -> Table:
+def read_table(path: Path | str, content: bytes | None = None) -> Table:
     """Raises InputError, naming the file and the cause, for anything but a sound table."""
-    table = _indexed(read_rows(path))
+    table = _indexed(read_rows(path, content))
     pa.default_memory_pool().release_unused()  # Decoding takes several times the table's size.
     return table
 
 
-def read_rows(path: Path | str) -> pa.Table:
+def read_rows(path: Path | str, content: bytes | None = None) -> pa.Table:
+    """With ``content``, the path only names it in errors."""
     try:
-        if Path(path).stat().st_size > MAX_FILE_BYTES:
+        if content is None and Path(path).stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        with pq.ParquetFile(path) as file:
-            if file.metadata.num_rows > MAX_ROWS:
-                raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
-            metadata = file.schema_arrow.metadata or {}
-            if metadata.get(schema.FORMAT_KEY, schema.FORMAT_VERSION) != schema.FORMAT_VERSION:
-                raise InputError(f"{path}: written in a newer table format; upgrade autotune-model")
-            known = [name for name in schema.SCHEMA.names if name in file.schema_arrow.names]
+        source = path if content is None else pa.BufferReader(content)
+        with pq.ParquetFile(source) as file:
+            metadata, names = file.metadata, file.schema_arrow.names
+        _check_footer(path, metadata, names)
+        known = [name for name in schema.SCHEMA.names if name in names]
         text = [name for name in known if schema.SCHEMA.field(name).type == pa.string()]
-        with pq.ParquetFile(path, read_dictionary=text) as file:
+        with pq.ParquetFile(source, read_dictionary=text, page_checksum_verification=True) as file:
             rows = file.read(known, use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        reason = getattr(error, "strerror", None) or str(error).splitlines()[0]
-        raise InputError(f"{path}: not a readable parquet file: {reason}") from None
-    return schema.checked_rows(rows, str(path))
+        rows.validate(full=True)
+        if known and rows.num_rows != metadata.num_rows:
+            raise ValueError("some of its rows are missing")
+    except InputError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        is_unreachable = isinstance(error, MemoryError) or getattr(error, "errno", None)
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        kind = TableOutOfReachError if is_unreachable else InputError
+        raise kind(f"{path}: not a readable parquet file: {reason}") from None
+    return schema.checked_rows(rows, str(path)).replace_schema_metadata(metadata.metadata)
+
+
+def _check_footer(path: Path | str, footer: pq.FileMetaData, names: Sequence[str]) -> None:
+    notes = footer.metadata or {}
+    if notes.get(schema.FORMAT_KEY, schema.FORMAT_VERSION) != schema.FORMAT_VERSION:
+        message = f"{path}: written in a newer table format; upgrade autotune-model"
+        raise TableOutOfReachError(message)
+    if footer.num_rows > MAX_ROWS:
+        raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    # Checksums do not cover the footer, where a column with a damaged name would read as absent.
+    copy = notes.get(b"ARROW:schema") if schema.FORMAT_KEY in notes else None
+    if copy and pa.ipc.read_schema(pa.py_buffer(b64decode(copy))).names != names:
+        raise ValueError("the names of its columns are damaged")
 
 
 def write_table(path: Path | str, measurements: Sequence[Measurement]) -> None:
     write_rows(Path(path), schema.checked_rows(schema.rows_of(measurements), str(path)))
 
 
-def write_rows(path: Path, rows: pa.Table, *, sync: bool = True) -> None:
-    with replacing(path, sync=sync) as file:
-        file.write(parquet_bytes(rows))
-
-
-def parquet_bytes(rows: pa.Table) -> bytes:
-    stamped = rows.replace_schema_metadata(schema.SCHEMA.metadata)
+def write_rows(path: Path, rows: pa.Table, *, is_search_log: bool = False) -> None:
+    notes = {**schema.SCHEMA.metadata, **({SEARCH_LOG_KEY: b"1"} if is_search_log else {})}
     stream = pa.BufferOutputStream()
+    stamped = rows.replace_schema_metadata(notes)
     pq.write_table(stamped, stream, compression="zstd", write_page_checksum=True)
-    return bytes(stream.getvalue())
+    # A server's start does not wait for the disk on account of a new log.
+    with replacing(path, sync=not is_search_log or path.exists()) as file:
+        file.write(stream.getvalue())
 
 
 def shipped_tables(device_name: str | None = None) -> tuple[Table, ...]:
@@ -166,6 +193,7 @@ def _indexed(rows: pa.Table) -> Table:
         candidates["sub_tactic"],
         conditions_of_row,
         candidate_of_row,
+        SEARCH_LOG_KEY in (rows.schema.metadata or {}),
     )
 
 
@@ -226,6 +254,8 @@ def _candidates(columns: _Columns, has_compile_keys: bool) -> list[Candidate]:
 @lru_cache(maxsize=4096)  # Many candidates differ only in their geometry.
 def _parsed(text: str) -> SubTactic:
     """Text that is not a hashable literal still names a tactic."""
+    if len(text) > MAX_LITERAL_CHARS:
+        return text
     try:
         sub_tactic: SubTactic = ast.literal_eval(text)
         hash(sub_tactic)

@@ -79,13 +79,16 @@ class UnifiedRunner(Runner):
         self.output_dtype = output_dtype
         self.allowed_backends = parse_backends(allowed_backends)
 
-    def candidates(self, problem: Problem, device: Device) -> list[Candidate]:
+    def candidates(
+        self, problem: Problem, device: Device, *, assume_compiler: bool = False
+    ) -> list[Candidate]:
         """Of every allowed backend that can run the problem here. The default comes first."""
         found: list[Candidate] = []
         reasons = []
         for backend in self.allowed_backends:
             try:
-                found += _available_candidates(backend_runner(backend), problem, device)
+                runner = backend_runner(backend)
+                found += _available_candidates(runner, problem, device, assume_compiler)
             except UnsupportedError as error:
                 logger.debug("Skipping %s for %s: %s", backend, problem, error)
                 reasons.append(f"{backend}: {error}")
@@ -167,12 +170,14 @@ def _require_dtype(runner: Runner, problem: Problem) -> None:
         raise UnsupportedError(f"it takes {' and '.join(runner.dtypes)}, not {problem.dtype}")
 
 
-def _available_candidates(runner: Runner, problem: Problem, device: Device) -> Sequence[Candidate]:
+def _available_candidates(
+    runner: Runner, problem: Problem, device: Device, assume_compiler: bool = False
+) -> Sequence[Candidate]:
     """Without a compiler, only tactics whose kernels were compiled ahead of time."""
     _require_dtype(runner, problem)
     candidates = runner.candidates(problem, device)
     cache = kernel_cache()
-    if cache.can_compile:
+    if assume_compiler or cache.can_compile:
         return candidates
     known = _compiled_keys(cache, runner, layer_of(problem), device)
     for candidate in candidates:

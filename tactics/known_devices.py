@@ -68,6 +68,11 @@ def known_device(name: str) -> Device | None:
     return _BY_NAME.get(SHORT_NAMES.get(name.lower(), name).lower())
 
 
+def unknown_device_message(name: str) -> str:
+    shortest = {full: short for short, full in reversed(SHORT_NAMES.items())}
+    return f"unknown GPU {name!r}: the known ones are {', '.join(sorted(shortest.values()))}"
+
+
 def describe_device(
     name: str,
     sm_version: int,

@@ -8,8 +8,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from autotune_model import __version__
@@ -22,13 +23,14 @@ COMMANDS = {
     "shapes": "list a model's GEMM shapes",
     "warmup": "tune a model's GEMMs and save the winners",
     "cache": "list, compare, merge, export or prune saved winners",
+    "coverage": "say whether a cache covers a model",
     "audit": "check saved winners against a full sweep",
     "collect": "time every tactic into a perf table",
     "compile": "build kernels ahead of time, with no GPU",
     "evaluate": "replay a recorded sweep through the search",
-    "explain": "show what the search predicted and tried for one shape",
+    "explain": "show why one problem has the winner that it has",
     "estimate": "look up a GEMM's latency in published perf tables",
-    "report": "draw a warm-up or an evaluation as one HTML page",
+    "report": "draw a warm-up, an evaluation or a cache as one HTML page",
     "trtllm-cache": "fill TensorRT-LLM's autotuner cache for a model, without its weights",
     "import": "turn a host's tuning results into a perf table",
     "doctor": "show which backends and hosts work here",
@@ -69,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("autotune_model").setLevel("DEBUG" if args.verbose else "INFO")
         # A library that prints must not break the one JSON value on standard output.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), _unwinding_on_sigterm():
             report: Report = args.run(args)
         output = json.dumps(report.data, allow_nan=False) if args.json else report.text
         if output and report.data is not None:  # Of many ranks, only the first reports.
@@ -81,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Otherwise Python reports the closed pipe again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (InputError, OSError, ModuleNotFoundError) as error:
+    except (InputError, OSError, ModuleNotFoundError, MemoryError) as error:
         if args and args.verbose:
             raise
         print(f"autotune-model: error: {printable(_cause(error))}", file=sys.stderr)
@@ -107,7 +109,22 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(words, argparse.Namespace(json=False, verbose=False))
 
 
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """As on Ctrl-C, finished work is then saved, and drafts and workers go."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory: the input is too large for this machine"
     if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
         return f"this needs {error.name}: pip install 'autotune-model[{EXTRAS[error.name]}]'"
     if isinstance(error, OSError) and error.filename:

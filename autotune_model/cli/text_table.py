@@ -2,13 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
+MAX_PADDED_WIDTH = 120  # A longer cell sticks out, rather than widen every row.
+
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Numbers align right, floats get two decimals, and None shows as a dash."""
     values = list(rows)
     lines = [list(header), *([format_cell(value) for value in row] for row in values)]
     columns = range(len(header))
-    widths = [max(len(line[column]) for line in lines) for column in columns]
+    widths = [
+        max(width for line in lines if (width := len(line[column])) <= MAX_PADDED_WIDTH)
+        for column in columns
+    ]
     justify = [
         str.rjust if any(isinstance(row[column], int | float) for row in values) else str.ljust
         for column in columns

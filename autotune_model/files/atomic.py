@@ -1,4 +1,4 @@
-"""The one way in which a file is written: whole, or not at all."""
+"""How every file is written: whole, or not at all."""
 
 import errno
 import fcntl
@@ -45,6 +45,20 @@ def replacing(path: Path | str, *, sync: bool = True) -> Iterator[BinaryIO]:
         if error.errno and (not error.filename or DRAFT_PREFIX in str(error.filename)):
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
         raise
+
+
+def append_lines(path: Path, lines: bytes) -> None:
+    """All of them or none. A line that a killed writer left open is ended first."""
+    with path.open("a+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            lines = b"\n" + lines
+        try:
+            while lines:
+                lines = lines[file.write(lines) :]
+        except OSError as error:
+            file.truncate(size)
+            raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def remove_abandoned_drafts(folder: Path) -> None:

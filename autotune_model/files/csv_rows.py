@@ -1,7 +1,6 @@
 """Reads a CSV as people and spreadsheets save one."""
 
 import csv
-import io
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,10 +8,12 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
-from autotune_model.files.text import read_text
+from autotune_model.files.text import lines_of, read_text
 from autotune_model.tactics.errors import InputError
 
+MAX_BYTES = 64 << 20
 MAX_ROWS = 1_000_000
+MAX_COLUMNS = 1000
 MAX_LINES_ABOVE_HEADER = 50
 DELIMITERS = ",;\t|"
 
@@ -63,7 +64,8 @@ def read_rows(
     Column names are given in snake case, and match whatever their case and spacing in the file.
     Blank rows, ``#`` comments, totals and repeats of the header are skipped.
     """
-    lines = io.StringIO(read_text(path) + _END_OF_FILE, newline=None)
+    text = read_text(path, max_bytes=MAX_BYTES) + _END_OF_FILE
+    lines = (f"{line}\n" for line in lines_of(path, text))
     try:
         header_line, delimiter, header = _find_header(path, lines, required)
         for column in (*required, *optional):
@@ -86,6 +88,8 @@ def _find_header(
     for number, line in enumerate(islice(lines, MAX_LINES_ABOVE_HEADER + 1), start=1):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if len(cells) > MAX_COLUMNS:
+                raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns")
             header = [_column_name(cell) for cell in cells]
             missing = [column for column in required if column not in header]
             if not missing:

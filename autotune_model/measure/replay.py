@@ -2,13 +2,17 @@
 
 import logging
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from autotune_model.cost_models.arrays import Floats
 from autotune_model.cost_models.tables import Table, read_table
+from autotune_model.cost_models.timing_store import STORED_NAME
 from autotune_model.search import Outcome, Search
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.device import Device
@@ -18,6 +22,8 @@ from autotune_model.tactics.problem import Problem, layer_of
 from autotune_model.tactics.setup import Setup
 
 logger = logging.getLogger(__name__)
+
+MOST_IN_A_SEARCH = 16  # Tactics timed for a typical problem, even with no tables.
 
 
 class Recording:
@@ -74,10 +80,33 @@ class Recording:
         return float(self.sweep.latency_us[self.row(problem, candidate)])
 
     def best_us(self, problem: Problem) -> float:
-        return float(self.sweep.latency_us[list(self._rows[problem].values())].min())
+        return self._best_us[problem]
+
+    def sweep_us(self, problem: Problem) -> float:
+        """One launch of every tactic."""
+        return float(self._latencies_us(problem).sum())
+
+    def is_search_log(self) -> bool:
+        """Whether it holds only the few tactics that a search or a host chose to time.
+
+        An unmarked log shows by its layers: few tactics, whose number and names vary with M.
+        """
+        by_layer = defaultdict(list)
+        for problem, rows in self._rows.items():
+            by_layer[layer_of(problem)].append(set(rows))
+        return (
+            self.sweep.is_search_log or statistics.fmean(map(_is_sparse, by_layer.values())) > 0.5
+        )
 
     def regret(self, problem: Problem, candidate: Candidate) -> float:
         return self.latency_us(problem, candidate) / self.best_us(problem) - 1
+
+    @cached_property
+    def _best_us(self) -> dict[Problem, float]:
+        return {problem: float(self._latencies_us(problem).min()) for problem in self._rows}
+
+    def _latencies_us(self, problem: Problem) -> Floats:
+        return self.sweep.latency_us[list(self._rows[problem].values())]
 
     def label(self, problem: Problem, candidate: Candidate) -> tuple[str, str]:
         """The tactic as the file spells it."""
@@ -116,8 +145,18 @@ class ReplayBench:
             self.recording.compiled.add(candidate.compile_key)
 
 
+def _is_sparse(tactics_at_each_m: Sequence[set[Tactic]]) -> bool:
+    counts = list(map(len, tactics_at_each_m))
+    typical = statistics.median(counts)
+    shared = len(set.intersection(*tactics_at_each_m))
+    is_uneven = 2 * min(counts) < max(counts) and 3 * shared <= typical
+    return typical == 1 or (is_uneven and typical <= MOST_IN_A_SEARCH)
+
+
 def read_recording(path: Path) -> Recording:
     sweep = read_table(path)
+    if STORED_NAME.fullmatch(Path(path).name):  # Version 0.1.0 left its logs unmarked.
+        sweep = replace(sweep, is_search_log=True)
     try:
         return Recording(sweep)
     except InputError as error:

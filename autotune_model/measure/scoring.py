@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from random import Random
 from typing import Any
 
@@ -23,7 +24,7 @@ Ranker = Callable[[Problem, Sequence[Candidate]], Sequence[Candidate]]
 def problem_row(recording: Recording, outcome: Outcome) -> dict[str, Any]:
     problem = outcome.problem
     return {
-        **{name: getattr(problem, name) for name in ("dtype", "m", "n", "k", "op", "groups")},
+        **asdict(problem),
         "candidates": len(recording.candidates(problem)),
         "timed": [list(recording.label(problem, each.candidate)) for each in outcome.measurements],
         "measured_us": [each.latency_us for each in outcome.measurements],
@@ -38,12 +39,14 @@ def problem_row(recording: Recording, outcome: Outcome) -> dict[str, Any]:
 def summarize(recording: Recording, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     regrets = {each.problem: recording.regret(each.problem, each.chosen) for each in outcomes}
     timings = sum(len(each.measurements) for each in outcomes)
+    timed_us = sum(timing.latency_us for each in outcomes for timing in each.measurements)
     compiled = compiled_tactics(outcomes)
     return {
         "problems": len(outcomes),
         "timings": timings,
         "timings_per_problem": timings / len(outcomes),
         "full_sweep_timings": sum(len(recording.candidates(problem)) for problem in regrets),
+        "kernel_time_percent": 100 * timed_us / sum(map(recording.sweep_us, regrets)),
         "tactics_compiled": len(compiled),
         "compiles": len(set(compiled.values())),
         "regret_percent": regret_percent(list(regrets.values())),

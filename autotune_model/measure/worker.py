@@ -32,6 +32,9 @@ HANG_S = 30.0  # A timing takes milliseconds.
 # Preparing may wait for another compile and then its own. Beyond Hopper it also runs the tactic.
 PREPARE_S = 2 * COMPILE_TIMEOUT_S + HANG_S
 EXIT_S = 5.0
+POLL_S = 0.1
+
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 
 # The caller deals with these. Any other error is a bug, and comes with the worker's traceback.
 _EXPECTED_ERRORS = (
@@ -48,6 +51,10 @@ class _WorkerLostError(ChildProcessError):
     pass
 
 
+class _WorkerKilledError(ChildProcessError):
+    """By a user, a scheduler or the system when it is short of memory: no tactic's fault."""
+
+
 class _Worker:
     def __init__(self, open_gpu: Callable[[], Gpu]) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
@@ -59,16 +66,34 @@ class _Worker:
     def call(self, job: Callable[[Gpu], T], limit_s: float | None) -> T:
         try:
             self._pipe.send(job)
-            if not self._pipe.poll(limit_s):
+            if not self._answers_within(limit_s):
                 raise _WorkerLostError(f"the worker process hung for {limit_s:g} s")
             result, error = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join(EXIT_S)
             code = self._process.exitcode
+            if code is not None and -code in _SENT_FROM_OUTSIDE:
+                name = signal.Signals(-code).name
+                raise _WorkerKilledError(f"the worker process was sent {name}") from None
             raise _WorkerLostError(f"the worker process died with exit code {code}") from None
         if error is not None:
             raise error
         return cast(T, result)
+
+    def _answers_within(self, limit_s: float | None) -> bool:
+        """Counted in short waits, so that a suspended job or worker uses up almost none of it."""
+        waited_s = 0.0
+        while not self._pipe.poll(POLL_S):
+            waited_s += 0 if self._is_suspended() else POLL_S
+            if limit_s is not None and waited_s >= limit_s:
+                return False
+        return True
+
+    def _is_suspended(self) -> bool:
+        flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+        with suppress(ChildProcessError):  # It has just died.
+            return os.waitid(os.P_PID, self._process.pid or 0, flags) is not None
+        return False
 
     def stop(self, grace_s: float) -> None:
         self._pipe.close()
@@ -115,6 +140,9 @@ class WorkerGpu:
             self.call(attrgetter("setup"))  # Starting up is not the tactic's time, or its fault.
         try:
             return self.call(job, limit_s)
+        except _WorkerKilledError as error:
+            self._stop(0)
+            raise TacticFailedError(f"{candidate.tactic}: {error}") from None
         except _WorkerLostError as error:
             reason = f"{candidate.tactic}: {error}"
         except GpuLostError as error:

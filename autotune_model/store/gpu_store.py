@@ -23,7 +23,7 @@ class Store:
         self.quarantine = Quarantine(quarantine_path() if on_disk else None, setup.device.name)
         self._by_layer: defaultdict[Problem, dict[int, Winner]] = defaultdict(dict)
         self._miss_reasons: dict[Problem, str] = {}
-        self._cache = WinnerCache(
+        self.cache = WinnerCache(
             settings.winners_dir(), setup.device.name, setup.timing_mode, setup.versions
         )
         self.load()
@@ -42,13 +42,13 @@ class Store:
     def add(self, winner: Winner) -> None:
         self._by_layer[layer_of(winner.problem)][winner.problem.m] = winner
         if self.on_disk and winner.latency_us is not None:
-            self._cache.save(winner)
+            self.cache.save(winner)
 
     def load(self) -> None:
         """Take in what has been saved since, by any process."""
         if not self.on_disk:
             return
-        loaded = self._cache.load()
+        loaded = self.cache.load()
         for winner in loaded.winners:
             if winner.allowed_backends == self.setup.allowed_backends:
                 self._by_layer[layer_of(winner.problem)][winner.problem.m] = winner

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from autotune_model.files.atomic import append_lines
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.problem import Problem, layer_of
 
@@ -43,9 +44,7 @@ class Quarantine:
         record = {**self._header, **dict(zip(_KEY_FIELDS, key, strict=True)), "reason": reason}
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a", encoding="utf-8") as file:
-                # The newline comes first, to end any line that a killed writer left open.
-                file.write("\n" + json.dumps(record))
+            append_lines(self._path, json.dumps(record).encode() + b"\n")
         except OSError as error:
             logger.warning("Could not note that in %s: %s", self._path, error)
 
@@ -60,7 +59,7 @@ class Quarantine:
                 record = json.loads(line)
                 if all(record[name] == value for name, value in self._header.items()):
                     keys.add(tuple(record[name] for name in _KEY_FIELDS))
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, RecursionError):
                 logger.debug("Skipped a damaged line of %s", path)
         return keys
 

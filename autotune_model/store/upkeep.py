@@ -1,15 +1,17 @@
 """Compares, merges and prunes files of winners, whichever GPUs and versions they hold."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune_model.store.winner_file import (
     Entry,
     append_entries,
+    best_entries,
     locked,
     read_entries,
-    replace_entries,
+    write_contents,
 )
 
 
@@ -17,8 +19,15 @@ from autotune_model.store.winner_file import (
 class Difference:
     only_first: list[Entry]
     only_second: list[Entry]
-    changed: list[tuple[Entry, Entry]]  # The same contest, won by different tactics.
+    changed: list[tuple[Entry, Entry]]  # Won by different tactics.
+    other_version: list[tuple[Entry, Entry]]  # The same tactic, which the other side would miss.
     same: int
+
+
+@dataclass(frozen=True, slots=True)
+class Merged:
+    added: int
+    replaced: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,48 +38,53 @@ class Pruned:
     damaged: int = 0
 
 
-def newest(entries: Iterable[Entry]) -> dict[Hashable, Entry]:
-    """Of each contest, whatever its versions. By time, as a merge appends old entries too."""
-    return {entry.contest: entry for entry in sorted(entries, key=lambda entry: entry.saved_at_s)}
-
-
 def compare(first: Iterable[Entry], second: Iterable[Entry]) -> Difference:
-    ours, theirs = newest(first), newest(second)
-    shared = [(entry, theirs[contest]) for contest, entry in ours.items() if contest in theirs]
-    changed = [(a, b) for a, b in shared if a.winner.tactic != b.winner.tactic]
-    return Difference(
-        only_first=[entry for contest, entry in ours.items() if contest not in theirs],
-        only_second=[entry for contest, entry in theirs.items() if contest not in ours],
-        changed=changed,
-        same=len(shared) - len(changed),
-    )
+    ours, theirs = best_entries(first), best_entries(second)
+    only_first, changed, other_version, same = [], [], [], 0
+    for key, entry in ours.items():
+        if (other := theirs.pop(key, None)) is None:
+            only_first.append(entry)
+        elif entry.winner.tactic != other.winner.tactic:
+            changed.append((entry, other))
+        elif entry.versions != other.versions and entry.version != other.version:
+            other_version.append((entry, other))
+        else:
+            same += 1
+    return Difference(only_first, list(theirs.values()), changed, other_version, same)
 
 
-def merge(path: Path, incoming: Iterable[Entry]) -> int:
-    """Add what is new or better, under its own device and versions. Returns how many."""
+def merge(path: Path, incoming: Iterable[Entry]) -> Merged:
+    """Add what is new or better, under its own device and versions."""
     with locked(path):
-        held = {entry.key: entry for entry in (read_entries(path).entries if path.exists() else ())}
-        added = {}
+        before = read_entries(path).entries if path.exists() else []
+        held = {entry.key: entry for entry in before}
+        taken = {}
         for entry in incoming:
-            if entry.key not in held or _standing(entry) > _standing(held[entry.key]):
-                held[entry.key] = added[entry.key] = entry
-        append_entries(path, added.values())
-    return len(added)
+            if (key := entry.key) not in held or entry.outranks(held[key]):
+                held[key] = taken[key] = entry
+        append_entries(path, taken.values())
+    served = best_entries(before) if taken else {}
+    replaced = sum(
+        _displaces(each, served.get(each.lookup_key)) for each in taken.values() if served
+    )
+    return Merged(len(taken) - replaced, replaced)
 
 
 def prune(path: Path, keep: Callable[[Sequence[Entry]], list[Entry]], dry_run: bool) -> Pruned:
     """Rewrite the file with what ``keep`` returns. Another release's lines are left alone."""
     if not path.exists():
         return Pruned()
-    with locked(path):
+    with nullcontext() if dry_run else locked(path):
         contents = read_entries(path)
         kept = keep(contents.entries)
-        if not dry_run:
-            replace_entries(path, kept, contents.other_formats)
-    removed = len(contents.entries) - len(kept)
-    return Pruned(len(kept), removed, contents.replaced, len(contents.damaged))
+        removed = len(contents.entries) - len(kept)
+        if not dry_run and (removed or contents.replaced or contents.damaged):
+            write_contents(path, replace(contents, entries=kept))
+    return Pruned(len(kept), removed, contents.replaced, contents.damaged)
 
 
-def _standing(entry: Entry) -> tuple[bool, float]:
-    """Timed beats predicted, then newer beats older. Latencies of two runs do not compare."""
-    return entry.winner.latency_us is not None, entry.saved_at_s
+def _displaces(entry: Entry, old: Entry | None) -> bool:
+    """Whether the install that saved ``old`` now serves ``entry`` instead."""
+    if old is None or not entry.outranks(old):
+        return False
+    return dict(old.versions).get(entry.winner.tactic[0]) == entry.version

@@ -6,8 +6,11 @@ Every line stands alone, so a writer that is killed damages at most the line it 
 import ast
 import gc
 import json
+import math
 import os
+import re
 import sys
+from base64 import b64decode, b64encode
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -15,16 +18,21 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from autotune_model.files.atomic import append_lines, replacing
+from autotune_model.store.field import Field, is_wider
 from autotune_model.tactics.candidate import SubTactic, Tactic
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import Problem
 
 FORMAT_VERSION = 1
 FILE_NAME = "winners.jsonl"
-MAX_FILE_BYTES = 256 << 20  # About 600,000 entries.
+MAX_LITERAL_CHARS = 1 << 16
 LOCK_TIMEOUT_S = 30
 
 _PROBLEM_FIELDS = [problem_field.name for problem_field in fields(Problem)]
+_DAMAGE = (ValueError, TypeError, OverflowError, SyntaxError, RecursionError, MemoryError)
+_NOT_JSON = "cut off, or not JSON"
+_SURROGATE = re.compile("[\udc80-\udcff]")  # Stands for a byte that is not UTF-8.
 
 T = TypeVar("T")
 
@@ -32,9 +40,11 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True)
 class Winner:
     problem: Problem
-    allowed_backends: tuple[str, ...]  # Those that competed.
+    allowed_backends: tuple[str, ...]
     tactic: Tactic
     latency_us: float | None  # None if it was predicted and never timed.
+    effort: str = "default"  # Of its search. "predict" if a time budget cut that short.
+    field: Field = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,25 +56,63 @@ class Entry:
     timing_mode: str
     versions: tuple[tuple[str, str], ...]  # Sorted (backend, version) pairs.
     saved_at_s: float  # Unix time.
+    host_key: str = ""  # In a host's own cache file, all that the host looks it up by.
 
     @property
-    def contest(self) -> Hashable:
-        """Entries with equal contests answer the same question."""
-        winner = self.winner
-        return self.device_name, self.timing_mode, winner.problem, winner.allowed_backends
+    def lookup_key(self) -> Hashable:
+        """Entries with equal lookup keys compete to serve the same calls."""
+        problem, allowed = self.winner.problem, self.winner.allowed_backends
+        return self.device_name, self.timing_mode, problem, allowed, self.host_key
 
     @property
     def key(self) -> Hashable:
-        """A later entry replaces one with an equal key, so two installs can share a file."""
-        return self.contest, self.versions
+        """A later line overrules one with an equal key, so two installs can share a file."""
+        return self.lookup_key, self.versions
+
+    @property
+    def version(self) -> str | None:
+        """Of the backend that won."""
+        return dict(self.versions).get(self.winner.tactic[0])
+
+    def outranks(self, other: "Entry") -> bool:
+        """Timed beats predicted, a wider field a narrower one, and then newer beats older.
+
+        The latencies of two runs do not compare.
+        """
+
+        def standing(entry: Entry, rival: Entry) -> tuple[bool, bool, float]:
+            is_timed = entry.winner.latency_us is not None
+            return is_timed, is_wider(entry.winner.field, rival.winner.field), entry.saved_at_s
+
+        return standing(self, other) > standing(other, self)
+
+
+@dataclass(frozen=True, slots=True)
+class ShippedTimings:
+    """One file of the timing store, as an export carries it."""
+
+    parquet: bytes
+    saved_at_s: float
 
 
 @dataclass(slots=True)
 class Contents:
     entries: list[Entry] = field(default_factory=list)  # The last of each key, in file order.
+    timings: list[ShippedTimings] = field(default_factory=list)
     replaced: int = 0
-    damaged: list[str] = field(default_factory=list)  # What is wrong with each bad line.
-    other_formats: list[bytes] = field(default_factory=list)  # Another release's lines.
+    damaged: int = 0
+    first_damage: str = ""  # Where the first bad line is, and what is wrong with it.
+    other_formats: list[str] = field(default_factory=list)  # Another release's lines.
+
+
+def best_entries(entries: Iterable[Entry]) -> dict[Hashable, Entry]:
+    """For each lookup key, whatever the versions. Of two that tie, the later."""
+    best: dict[Hashable, Entry] = {}
+    for entry in entries:
+        held = best.setdefault(key := entry.lookup_key, entry)
+        if held is not entry and not held.outranks(entry):
+            best[key] = entry
+    return best
 
 
 @contextmanager
@@ -79,65 +127,67 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@collector_paused()
 def read_entries(path: Path) -> Contents:
-    """Needs no lock and no write access."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    """The user's own cache, at any size. Needs no lock and no write access."""
+    with path.open(encoding="utf-8", errors="surrogateescape") as lines:
+        return parse_entries(path, lines)
+
+
+@collector_paused()
+def parse_entries(path: Path, lines: Iterable[str], max_damaged: float = math.inf) -> Contents:
     contents = Contents()
     latest: dict[Hashable, Entry] = {}
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
-        if not line.strip():
+    for number, raw_line in enumerate(lines, start=1):
+        if not (line := raw_line.removeprefix("\ufeff").strip()):
             continue
         try:
-            record = json.loads(line.decode().removeprefix("\ufeff"))
+            if line[0] != "{" or (not line.isascii() and _SURROGATE.search(line)):
+                raise ValueError(_NOT_JSON)
+            record = json.loads(line)
             if _field(record, "format", int) != FORMAT_VERSION:
                 contents.other_formats.append(line)
-                continue
-            entry = _entry(record)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
-            cause = "cut off, or not JSON" if isinstance(error, json.JSONDecodeError) else error
-            contents.damaged.append(f"{path}, line {number}: {cause}")
-            continue
-        key = entry.key
-        contents.replaced += latest.pop(key, None) is not None
-        latest[key] = entry
+            elif "timings" in record:
+                parquet = b64decode(_field(record, "timings", str), validate=True)
+                contents.timings.append(ShippedTimings(parquet, _amount(record, "saved_at_s")))
+            else:
+                key = (entry := _entry(record)).key
+                contents.replaced += latest.pop(key, None) is not None
+                latest[key] = entry
+        except _DAMAGE as error:
+            contents.damaged += 1
+            if not contents.first_damage:
+                cause = _NOT_JSON if isinstance(error, json.JSONDecodeError) else error
+                contents.first_damage = f"{path}, line {number}: {cause}"
+            if contents.damaged > max_damaged:
+                raise InputError(f"no winners can be read from {contents.first_damage}") from None
     contents.entries = list(latest.values())
     return contents
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold this to append or replace. The system releases it if the holder is killed."""
     from filelock import FileLock  # It imports asyncio, which readers need not wait for.
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S).acquire(poll_interval=0.005):
+    # Beside the file itself, which the links in several users' folders may share.
+    lock = FileLock(f"{os.path.realpath(path)}.lock", timeout=LOCK_TIMEOUT_S if wait else 0)
+    with lock.acquire(poll_interval=0.005):
         yield
 
 
 def append_entries(path: Path, entries: Iterable[Entry]) -> None:
-    lines = b"".join(as_line(entry) for entry in entries)
-    with path.open("a+b") as file:
-        file.seek(max(file.tell() - 1, 0))
-        unfinished = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * unfinished + lines)
+    append_lines(path, b"".join(map(as_line, entries)))
 
 
-def replace_entries(
-    path: Path, entries: Iterable[Entry], other_formats: Iterable[bytes] = ()
-) -> None:
-    """Readers see the old file or the new one, never a part of either."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(line + b"\n" for line in other_formats)
-            file.writelines(as_line(entry) for entry in entries)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def write_contents(path: Path, contents: Contents) -> None:
+    with replacing(path) as file:
+        file.writelines(f"{line}\n".encode() for line in contents.other_formats)
+        file.writelines(map(as_line, contents.entries))
+        for each in contents.timings:
+            record = {"format": FORMAT_VERSION, "saved_at_s": each.saved_at_s}
+            line = json.dumps({**record, "timings": b64encode(each.parquet).decode()})
+            file.write(f"{line}\n".encode())
 
 
 def as_record(entry: Entry) -> dict[str, object]:
@@ -153,6 +203,9 @@ def as_record(entry: Entry) -> dict[str, object]:
         "latency_us": winner.latency_us,
         "versions": dict(entry.versions),
         "saved_at_s": entry.saved_at_s,
+        "effort": winner.effort,
+        **({"field": winner.field} if winner.field else {}),
+        **({"host_key": entry.host_key} if entry.host_key else {}),
     }
 
 
@@ -164,8 +217,11 @@ def _entry(record: dict[str, Any]) -> Entry:
     latency_us = None if record.get("latency_us") is None else _amount(record, "latency_us")
     tactic = _field(record, "backend", str), _literal(_field(record, "sub_tactic", str))
     allowed_backends = _sorted_names(*_field(record, "allowed_backends", list))
+    problem = _problem(_field(record, "problem", dict))
+    # Many lines have the same field. sys.intern refuses anything but text.
+    searched = sys.intern(record.get("effort", "default")), sys.intern(record.get("field", ""))
     return Entry(
-        Winner(_problem(_field(record, "problem", dict)), allowed_backends, tactic, latency_us),
+        Winner(problem, allowed_backends, tactic, latency_us, *searched),
         _field(record, "device", str),
         _field(record, "timing_mode", str),
         _versions(*_field(record, "versions", dict).items()),
@@ -217,6 +273,8 @@ def _versions(*pairs: tuple[str, str]) -> tuple[tuple[str, str], ...]:
 
 @lru_cache(maxsize=4096)
 def _literal(text: str) -> SubTactic:
+    if len(text) > MAX_LITERAL_CHARS:
+        raise ValueError("sub_tactic is too long")
     sub_tactic: SubTactic = ast.literal_eval(text)
     hash(sub_tactic)  # Raises TypeError for a list.
     return sub_tactic

@@ -1,6 +1,7 @@
 """The saved winners that hold for this GPU, these kernels and this way of timing."""
 
 import logging
+import os
 import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -13,12 +14,12 @@ from autotune_model.store.winner_file import (
     Entry,
     Winner,
     append_entries,
+    best_entries,
     collector_paused,
     locked,
     read_entries,
 )
 from autotune_model.tactics.candidate import TimingMode
-from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import Problem
 
 __all__ = ["Loaded", "Miss", "Winner", "WinnerCache"]
@@ -55,26 +56,30 @@ class WinnerCache:
         self._device_name = device_name
         self._timing_mode = timing_mode
         self._versions = dict(versions)
-        self._has_warned = False
+        self.unsaved: list[Entry] = []  # Each later save tries them again.
+        self.failure: OSError | None = None  # The first.
+        self._needs_sync = False
+        self._latest_s: dict[Hashable, float] = {}  # Of entries dated in the future.
 
     def save(self, winner: Winner) -> bool:
-        """Whether the winner reached the disk. The first failure logs a warning."""
+        """Whether the winner reached the file. The first failure logs a warning."""
         entry = Entry(
             replace(winner, allowed_backends=tuple(sorted(winner.allowed_backends))),
             self._device_name,
             self._timing_mode,
             tuple(sorted(self._versions.items())),
-            round(time.time(), 3),
+            time.time(),
         )
-        try:
-            with locked(self.path):
-                append_entries(self.path, [entry])
-        except OSError as error:
-            if not self._has_warned:
-                logger.warning("Winners are served but not saved to %s: %s", self.path, error)
-            self._has_warned = True
-            return False
-        return True
+        # It must count as newer than what it replaces, whichever machine's clock dated that.
+        saved_at_s = max(entry.saved_at_s, self._latest_s.get(entry.lookup_key, 0) + 0.001)
+        self.unsaved.append(replace(entry, saved_at_s=round(saved_at_s, 3)))
+        self._write(sync=False)
+        return not self.unsaved
+
+    def flush(self) -> None:
+        """Make what was saved outlast a power cut. Syncing each winner would take too long."""
+        if self.unsaved or self._needs_sync:
+            self._write(sync=True)
 
     @collector_paused()
     def load(self) -> Loaded:
@@ -83,20 +88,39 @@ class WinnerCache:
             contents = read_entries(self.path)
         except FileNotFoundError:
             return Loaded([], [])
-        except (OSError, InputError) as error:
+        except OSError as error:
             return Loaded([], [Miss("corrupt", str(error))])
-        winners: dict[Hashable, Winner] = {}
-        misses = [Miss("corrupt", reason) for reason in contents.damaged]
+        misses = [Miss("corrupt", contents.first_damage)] * contents.damaged
         other_format = Miss("stale", f"not in format version {FORMAT_VERSION}")
         misses += [other_format] * len(contents.other_formats)
+        valid = []
         for entry in contents.entries:
-            if miss := self._miss(entry):
+            if miss := self.miss(entry):
                 misses.append(miss)
             else:
-                winners[entry.contest] = entry.winner
-        return Loaded(list(winners.values()), misses)
+                valid.append(entry)
+        best, now_s = best_entries(valid), time.time()
+        self._latest_s = {key: it.saved_at_s for key, it in best.items() if it.saved_at_s > now_s}
+        return Loaded([entry.winner for entry in best.values()], misses)
 
-    def _miss(self, entry: Entry) -> Miss | None:
+    def _write(self, *, sync: bool) -> None:
+        try:
+            if self.unsaved:
+                # A stopped process may hold the lock for good, so it is waited out only once.
+                with locked(self.path, wait=self.failure is None):
+                    append_entries(self.path, self.unsaved)
+                self.unsaved, self._needs_sync = [], True
+            if sync:
+                with self.path.open("rb") as file:
+                    os.fsync(file.fileno())
+                self._needs_sync = False
+        except OSError as error:
+            if self.failure is None:
+                logger.warning("Winners are served but not saved to %s: %s", self.path, error)
+                self.failure = error
+
+    def miss(self, entry: Entry) -> Miss | None:
+        """Why the entry cannot be served here, if it cannot."""
         problem = entry.winner.problem
         if entry.device_name != self._device_name:
             reason = f"tuned on {entry.device_name}, not {self._device_name}"
@@ -107,7 +131,7 @@ class WinnerCache:
         backend = entry.winner.tactic[0]
         if backend not in self._versions:
             return Miss("stale", f"{backend} is not available here", problem)
-        then, now = dict(entry.versions).get(backend), self._versions[backend]
+        then, now = entry.version, self._versions[backend]
         if then != now:
             return Miss("stale", f"tuned with {backend} {then}, which is now {now}", problem)
         return None

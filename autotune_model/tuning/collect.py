@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
+import pyarrow.parquet as pq
 from tqdm import tqdm
 
+from autotune_model.cost_models.table_schema import SCHEMA
 from autotune_model.cost_models.tables import read_table, write_table
+from autotune_model.files.atomic import remove_abandoned_drafts
 from autotune_model.measure.gpu import Gpu, NoRoomError
 from autotune_model.measure.guarded import GuardedBench
 from autotune_model.measure.stopwatch import Stopwatch
@@ -69,6 +72,7 @@ def collect(
     for part in parts.glob("*.parquet"):
         part.unlink(missing_ok=True)
     with suppress(OSError):
+        remove_abandoned_drafts(parts)
         parts.rmdir()
     unfinished = sum(left for _, left in shares)
     return Collected(len(table), len(new), unfinished, dict(sweeper.stopwatch.seconds))
@@ -117,8 +121,13 @@ class _Sweeper:
 
 
 def _saved_rows(output: Path, parts: Path) -> list[Measurement]:
-    files = [output] if output.exists() else []
-    return [row for path in files + sorted(parts.glob("*.parquet")) for row in read_table(path)]
+    rows = list(read_table(output)) if output.exists() else []
+    if rows:
+        others = [name for name in pq.read_schema(output).names if name not in SCHEMA.names]
+        if others or len(_latest(rows)) < len(rows):
+            extra = f"its column {others[0]}" if others else "its repeated timings"
+            raise InputError(f"adding to {output} would lose {extra}; name another file")
+    return rows + [row for path in sorted(parts.glob("*.parquet")) for row in read_table(path)]
 
 
 def _saved_in_parts(

@@ -27,14 +27,14 @@ def sweep(bench: GuardedBench, candidates: Sequence[Candidate], trusted: set[Tac
     samples: Samples = {}
     best_us = None
     for candidate in candidates:
-        if new := _sound_samples(bench, candidate, best_us, candidate.tactic not in trusted):
+        if new := sound_samples(bench, candidate, best_us, candidate.tactic not in trusted):
             samples[candidate] = new
             trusted.add(candidate.tactic)
             best_us = min(statistics.median(new), best_us or float("inf"))
     finalists: set[Candidate] = set()
     while untried := [each for each in fastest(samples)[:FINALISTS] if each not in finalists]:
         finalists.add(candidate := untried[0])
-        if new := _sound_samples(bench, candidate, None, must_check=True):
+        if new := sound_samples(bench, candidate, None, must_check=True):
             samples[candidate] += new
         else:
             del samples[candidate]
@@ -45,9 +45,10 @@ def fastest(samples: Samples) -> list[Candidate]:
     return sorted(samples, key=lambda candidate: statistics.median(samples[candidate]))
 
 
-def _sound_samples(
+def sound_samples(
     bench: GuardedBench, candidate: Candidate, best_us: float | None, must_check: bool
 ) -> tuple[float, ...]:
+    """None at all, with a warning, if the tactic fails."""
     try:
         if must_check and not bench.check(candidate):
             raise TacticFailedError(f"{candidate.tactic} differs from the reference")

@@ -40,6 +40,7 @@ class TunedLayer:
 class Warmup:
     layers: Sequence[TunedLayer]
     seconds: Mapping[str, float]  # By activity, summed over the ranks.
+    unsaved: int  # Winners that a fault of the disk, or too little GPU memory, kept from the cache.
 
 
 def layers_of(
@@ -73,8 +74,8 @@ def warm_up(
     peers = ranks.peers(store.setup)
     _merge_winners(store, layers, ranks, peers)
     tuner = Tuner(gpu, store, options)
-    # Unfinished layers first, so that they are dealt out evenly.
-    queue = sorted(layers, key=lambda layer: all(map(tuner.is_settled, layer.buckets())))
+    # Unfinished layers first, so that they are dealt out evenly. Every peer must sort alike.
+    queue = sorted(layers, key=lambda layer: _is_saved(store, layer))
     mine = ranks.share(queue, peers)
     total = sum(len(layer.buckets()) for layer in mine)
     with tqdm(total=total, desc="Tuning", unit="bucket", disable=ranks.rank > 0) as progress:
@@ -83,13 +84,19 @@ def warm_up(
         with suppress(TacticFailedError), tuner.stopwatch.charging("compiling"):
             # This machine will serve it too.
             gpu.bench(winner.problem).prepare(Candidate(*winner.tactic))
-    shares = ranks.gather((tuned, dict(tuner.stopwatch.seconds)))
+    store.cache.flush()
+    unsaved = len(store.cache.unsaved) + tuner.short_of_memory
+    shares = ranks.gather((tuned, dict(tuner.stopwatch.seconds), unsaved))
     by_layer = {each.layer: each for peer in peers for each in shares[peer][0]}
     seconds: dict[str, float] = {}
     for peer in peers:
         for activity, spent in shares[peer][1].items():
             seconds[activity] = seconds.get(activity, 0.0) + spent
-    return Warmup([by_layer[layer] for layer in layers], seconds)
+    return Warmup([by_layer[layer] for layer in layers], seconds, sum(each[2] for each in shares))
+
+
+def _is_saved(store: Store, layer: Layer) -> bool:
+    return store.winners_of(layer.problem).keys() >= set(token_buckets(layer.max_rows))
 
 
 def _tune_layer(tuner: Tuner, layer: Layer, progress: tqdm) -> TunedLayer:
@@ -107,14 +114,14 @@ def _tune_layer(tuner: Tuner, layer: Layer, progress: tqdm) -> TunedLayer:
 def _merge_winners(
     store: Store, offered: Sequence[Layer], ranks: Ranks, peers: Sequence[int]
 ) -> list[Winner]:
-    """Give every peer the fastest of their winners for each problem. Returns the agreed ones."""
+    """Give every peer the fastest of their best-searched winners. Returns the agreed ones."""
     if ranks.count == 1:
         return []
     mine = [winner for layer in offered for winner in store.winners_of(layer.problem).values()]
     offers = ranks.gather(mine)
     timed = [each for peer in peers for each in offers[peer] if each.latency_us is not None]
     agreed: dict[Problem, Winner] = {}
-    for winner in sorted(timed, key=lambda winner: winner.latency_us or 0.0):
+    for winner in sorted(timed, key=lambda winner: (-len(winner.field), winner.latency_us)):
         agreed.setdefault(winner.problem, winner)
     store.load()  # Ranks that share a folder have little to copy.
     for problem, winner in agreed.items():

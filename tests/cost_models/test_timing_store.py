@@ -1,5 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from random import Random
 
+import pyarrow.parquet as pq
+import pytest
+
+from autotune_model.cost_models.table_schema import FORMAT_KEY, rows_of
 from autotune_model.cost_models.timing_store import MAX_FILES, TimingStore
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
@@ -48,3 +54,36 @@ def test_each_gpu_has_its_own_folder_inside_the_store(tmp_path):
     folders = {TimingStore(tmp_path, name).folder for name in ("a b", "a/b", "..", "A_B")}
     assert len(folders) == 4
     assert {folder.resolve().parent for folder in folders} == {tmp_path.resolve()}
+
+
+def test_a_flipped_bit_is_noticed_or_changes_nothing(tmp_path):
+    store = TimingStore(tmp_path, "GPU")
+    store.append(stored := [replace(timing(m), latency_us=1.5 * m) for m in range(1, 9)])
+    (path,) = store.folder.glob("*.parquet")
+    whole, draw = path.read_bytes(), Random(0).randrange
+    for _ in range(200):
+        damaged = bytearray(whole)
+        damaged[draw(len(whole))] ^= 1 << draw(8)
+        path.write_bytes(damaged)
+        assert [row for table in store.tables() for row in table] in ([], stored)
+
+
+def test_a_corrupt_file_warns_only_once(tmp_path, caplog):
+    store = TimingStore(tmp_path, "GPU")
+    store.append([timing(1)])
+    (store.folder / "0.parquet").write_text("cut off")
+    assert stored_m(store) == stored_m(store) == [1]
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize("name", ["0.parquet", "9.parquet"])
+def test_merging_leaves_a_file_of_a_newer_format(tmp_path, name):
+    store = TimingStore(tmp_path, "GPU")
+    store.folder.mkdir()
+    newer = rows_of([timing(99)]).replace_schema_metadata({FORMAT_KEY: b"2"})
+    pq.write_table(newer, store.folder / name)
+    before = (store.folder / name).read_bytes()
+    for m in range(1, 20):
+        store.append([timing(m)])
+    assert stored_m(store) == list(range(1, 20))
+    assert (store.folder / name).read_bytes() == before

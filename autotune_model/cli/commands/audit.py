@@ -10,6 +10,7 @@ from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.arguments import non_negative_int, positive_int
 from autotune_model.cli.commands.gpu_job import add_backends_argument, worker_gpu
 from autotune_model.cli.commands.warmup_report import format_regret
+from autotune_model.cli.labels import kind_of
 from autotune_model.cli.text_table import format_table
 from autotune_model.measure.gpu import Gpu, NoRoomError
 from autotune_model.measure.replay import regret_percent
@@ -21,7 +22,7 @@ from autotune_model.tactics.problem import Problem, layer_of
 from autotune_model.tuning.audit import Audited, audit, flips, tune_afresh
 from autotune_model.tuning.tuner import Options
 
-HEADER = ("N", "K", "M", "saved", "us", "sweep's best", "us", "regret %")
+HEADER = ("problem", "N", "K", "M", "saved", "us", "sweep's best", "us", "regret %")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -83,6 +84,7 @@ def _fresh_picks(
 def _row(problem: Problem, saved: Tactic, audited: Audited) -> dict[str, Any]:
     return {
         **asdict(problem),
+        "kind": kind_of(problem),
         "candidates": audited.candidate_count,
         "chosen": [saved[0], repr(saved[1])],
         "latency_us": audited.retimed_us.get(saved),
@@ -95,7 +97,7 @@ def _row(problem: Problem, saved: Tactic, audited: Audited) -> dict[str, Any]:
 def _text(rows: Sequence[dict[str, Any]], summary: dict[str, Any]) -> str:
     cells = [
         [
-            *(row["n"], row["k"], row["m"]),
+            *(row["kind"], row["n"], row["k"], row["m"]),
             *(" ".join(row["chosen"]), row["latency_us"], " ".join(row["best"]), row["best_us"]),
             None if row["regret"] is None else 100 * row["regret"],
         ]

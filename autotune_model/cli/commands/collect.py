@@ -58,7 +58,9 @@ def run(args: Namespace) -> Report:
     ]
     if done.unfinished:
         lines.append(f"{done.unfinished} of {len(problems)} problems are left for a rerun.")
-    return Report(asdict(done), "\n".join(lines), exit_code=1 if done.unfinished else 0)
+    return Report(
+        asdict(done), "\n".join(lines), exit_code=1 if done.unfinished or not done.rows else 0
+    )
 
 
 def _problems(layer: Layer, between: int) -> list[Problem]:

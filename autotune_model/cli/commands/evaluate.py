@@ -15,6 +15,7 @@ from autotune_model.cost_models.tables import Table
 from autotune_model.measure import scoring as evaluation
 from autotune_model.measure.replay import Recording, read_recording, replay
 from autotune_model.search import Search
+from autotune_model.tactics.errors import InputError
 
 RIVALS = {LIBRARY_ORDER: evaluation.library_order, "random order": evaluation.random_order}
 HEADER = ("dtype", "tokens", "regret %: mean", "p95", "worst")
@@ -27,6 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     recording = read_recording(args.sweep)
+    if recording.is_search_log():
+        raise InputError(
+            f"{args.sweep} holds only the few timings that a search chose, so it cannot show what "
+            "a search misses; `autotune-model collect` records a full sweep"
+        )
     tables = requested_tables(args, recording.device.name)
     predictor = Predictor(recording.device, tables, recording.timing_mode)
     started_s = time.perf_counter()
@@ -55,7 +61,7 @@ def rival_curves(recording: Recording) -> dict[str, list[dict[str, float]]]:
 
 
 def _problems_in(tables: Sequence[Table], recording: Recording) -> int:
-    tabled = {contest for table in tables for contest in table.conditions}
+    tabled = {each for table in tables for each in table.conditions}
     return len(tabled.intersection(recording.sweep.conditions))
 
 
@@ -74,7 +80,8 @@ def _text(device_name: str, summary: dict[str, Any]) -> str:
         format_table(HEADER, regrets),
         "",
         "{timings:,} timings ({timings_per_problem:.1f} a problem) against {full_sweep_timings:,} "
-        "for the full sweep; {tactics_compiled} tactics compiled.".format_map(summary),
+        "for the full sweep: {kernel_time_percent:.1f}% of its kernel time. "
+        "{tactics_compiled} tactics compiled.".format_map(summary),
     ]
     if summary["prediction"]:
         lines.append(

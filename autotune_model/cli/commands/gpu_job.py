@@ -1,7 +1,8 @@
 """What the commands that run kernels share: their flags, and a GPU in a worker process."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from autotune_model.cli.commands.arguments import (
@@ -14,6 +15,8 @@ from autotune_model.cli.commands.arguments import (
 from autotune_model.measure.gpu import Gpu
 from autotune_model.measure.worker import WorkerGpu
 from autotune_model.shapes import load_shapes
+from autotune_model.tactics.device import Device
+from autotune_model.tactics.known_devices import known_device, unknown_device_message
 from autotune_model.tuning.warmup import Layer, layers_of
 
 
@@ -23,6 +26,21 @@ def add_backends_argument(parser: ArgumentParser) -> None:
         metavar="NAMES",
         help="the op's allowed_backends, with commas between them (default: all)",
     )
+
+
+def add_device_argument(parser: _ActionsContainer) -> None:
+    parser.add_argument(
+        "--device",
+        type=_card,
+        metavar="GPU",
+        help="predict for this card, such as b200, with no GPU",
+    )
+
+
+def _card(name: str) -> Device:
+    if (device := known_device(name.strip())) is None:
+        raise ArgumentTypeError(unknown_device_message(name))
+    return device
 
 
 def add_layer_arguments(parser: ArgumentParser) -> None:
@@ -37,13 +55,27 @@ def add_layer_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output-dtype", choices=OUTPUT_DTYPES, default="bfloat16", help="(default: bfloat16)"
     )
+    parser.add_argument("--bias", action="store_true", help="dense layers with a bias too")
     add_expert_form_argument(parser)
     add_backends_argument(parser)
 
 
 def requested_layers(args: Namespace) -> list[Layer]:
     shapes = load_shapes(args.model, args.tp, args.ep)
-    return layers_of(shapes, args.max_tokens, args.output_dtype, requested_forms(args))
+    layers = layers_of(shapes, args.max_tokens, args.output_dtype, requested_forms(args))
+    return layers + [
+        replace(each, name=f"{each.name} + bias", problem=replace(each.problem, form=("bias",)))
+        for each in layers
+        if args.bias and each.problem.op == "gemm"
+    ]
+
+
+def requested_gpu(args: Namespace) -> closing[Gpu]:
+    if args.device is None:
+        return worker_gpu(0, args.backends)
+    from autotune_model.measure.absent import AbsentGpu
+
+    return closing(AbsentGpu(args.device, args.backends))
 
 
 def worker_gpu(local_rank: int, allowed_backends: str | None) -> closing[Gpu]:

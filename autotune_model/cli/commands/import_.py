@@ -6,8 +6,8 @@ from pathlib import Path
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.text_table import printable
-from autotune_model.cost_models.tables import write_table
-from autotune_model.cost_models.timing_store import MAX_STORED_ROWS, TimingStore
+from autotune_model.cost_models.tables import table_of, write_table
+from autotune_model.cost_models.timing_store import MAX_STORED_ROWS, add_new_rows
 from autotune_model.hosts.trtllm.files import read_trtllm_file
 from autotune_model.tactics import settings
 from autotune_model.tactics.errors import InputError
@@ -51,12 +51,13 @@ def run(args: Namespace) -> Report:
         if not args.output.parent.is_dir():
             raise InputError(f"--output: there is no folder {args.output.parent}")
         write_table(args.output, measurements)
+    elif max(devices.values()) > MAX_STORED_ROWS:
+        raise InputError(
+            f"{max(devices.values()):,} timings are more than the {MAX_STORED_ROWS:,} that are "
+            "stored for a GPU: give --output to keep them as a table"
+        )
     else:
-        # The store only warns about a folder that it cannot write, and here that is the whole job.
-        settings.timings_dir().mkdir(parents=True, exist_ok=True)
-        for name in devices:
-            own = [each for each in measurements if each.device_name == name]
-            TimingStore(settings.timings_dir(), name).append(own)
+        add_new_rows(settings.timings_dir(), [(table_of(measurements), None)])
     destination = args.output or settings.timings_dir()
     data = {
         "rows": len(measurements),
@@ -70,6 +71,4 @@ def run(args: Namespace) -> Report:
         f"Wrote {data['rows']} timings of {data['problems']} problems on {', '.join(devices)} "
         f"to {destination}. Skipped {skipped}."
     )
-    if not args.output and max(devices.values()) > MAX_STORED_ROWS:
-        text += f" Only the last {MAX_STORED_ROWS:,} are kept for a GPU; --output keeps them all."
     return Report(data, printable(text))

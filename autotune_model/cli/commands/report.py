@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.report.result import read_result
+from autotune_model.cli.text_table import printable
 from autotune_model.files.atomic import write_file
 from autotune_model.tactics.errors import InputError
 
@@ -14,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "result",
         type=Path,
         metavar="RESULT.json",
-        help="what warmup, demo or evaluate printed with --json",
+        help="what warmup, demo or evaluate printed with --json, or any cache",
     )
     parser.add_argument(
         "-o",
@@ -43,4 +44,4 @@ def run(args: Namespace) -> Report:
         content = render_page(result, charts)
     write_file(args.output, content.encode(errors="replace"))
     data = {"path": str(args.output), "charts": [chart.title for chart in charts]}
-    return Report(data, f"Wrote {args.output}")
+    return Report(data, printable(f"Wrote {args.output}"))

@@ -2,22 +2,28 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from dataclasses import replace
 
 from autotune_model.cli.commands import Report
 from autotune_model.cli.commands.arguments import positive_float
-from autotune_model.cli.commands.gpu_job import add_layer_arguments, requested_layers, worker_gpu
+from autotune_model.cli.commands.gpu_job import (
+    add_device_argument,
+    add_layer_arguments,
+    requested_gpu,
+    requested_layers,
+    worker_gpu,
+)
 from autotune_model.cli.commands.warmup_report import warmup_report
 from autotune_model.search import EFFORTS
 from autotune_model.store.gpu_store import Store
-from autotune_model.tuning.ranks import joined_ranks
+from autotune_model.tactics.errors import InputError
+from autotune_model.tuning.ranks import Ranks, joined_ranks
 from autotune_model.tuning.tuner import Options
 from autotune_model.tuning.warmup import Layer, warm_up
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_layer_arguments(parser)
-    parser.add_argument("--bias", action="store_true", help="also tune dense layers with a bias")
+    add_device_argument(parser)
     parser.add_argument(
         "--effort", choices=EFFORTS, default="default", help="how much to time (default: default)"
     )
@@ -32,13 +38,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     layers = requested_layers(args)
-    if args.bias:
-        layers += [
-            replace(each, name=f"{each.name} + bias", problem=replace(each.problem, form=("bias",)))
-            for each in layers
-            if each.problem.op == "gemm"
-        ]
-    return warm_up_gpu(layers, Options(args.effort, args.budget, args.retune), args.backends)
+    options = Options(args.effort, args.budget, args.retune)
+    if args.device is None:
+        return warm_up_gpu(layers, options, args.backends)
+    if args.effort != "predict":
+        raise InputError("--device times nothing, so it goes with --effort predict")
+    with requested_gpu(args) as gpu:
+        warmup = warm_up(gpu, Store(gpu.setup, on_disk=False), layers, options, Ranks())
+    return warmup_report(args.device.name, warmup)
 
 
 def warm_up_gpu(layers: Sequence[Layer], options: Options, backends: str | None) -> Report:

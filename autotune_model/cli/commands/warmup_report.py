@@ -33,6 +33,7 @@ def warmup_report(device_name: str, warmup: Warmup, recording: Recording | None 
         "predicted": sum(row["latency_us"] is None for row in rows),
         "timings": sum(len(row["timed"]) for row in rows),
         "full_sweep_timings": sum(row["candidates"] or 0 for row in rows),
+        "unsaved": warmup.unsaved,
         "seconds": dict(warmup.seconds),
     }
     header: tuple[str, ...] = HEADER
@@ -49,7 +50,7 @@ def warmup_report(device_name: str, warmup: Warmup, recording: Recording | None 
         "errors": errors,
         "summary": summary,
     }
-    return Report(data, "\n".join(lines), exit_code=1 if errors else 0)
+    return Report(data, "\n".join(lines), exit_code=1 if errors or warmup.unsaved else 0)
 
 
 def format_seconds(seconds: Mapping[str, float]) -> str:
@@ -97,13 +98,15 @@ def _cells(row: Mapping[str, Any]) -> list[object]:
 
 
 def _summary_lines(device_name: str, summary: Mapping[str, Any]) -> Iterator[str]:
-    tuned = summary["problems"] - summary["cached"]
+    tuned = summary["problems"] - summary["cached"] - summary["predicted"]
     yield f"{device_name}: {tuned} problems tuned, {summary['cached']} already saved."
     timings, full = summary["timings"], summary["full_sweep_timings"]
     if timings:
         yield f"Timings: {timings:,}, and {full:,} for a full sweep: {full / timings:.1f}x fewer."
     if summary["predicted"]:
         yield f"{summary['predicted']} picks were predicted, not timed, and so are not saved."
+    if summary["unsaved"]:
+        yield f"{summary['unsaved']} winners could not be saved: see the warnings above."
     if "regret_percent" in summary:
         yield f"Regret against the full sweep: {format_regret(summary['regret_percent'])}."
     else:

@@ -1,8 +1,10 @@
 """Each chart of the report, as SVG text."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import cycle
 
 import matplotlib
@@ -17,6 +19,7 @@ COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#77
 WIDTH_INCHES = 9.0
 MAX_VECTOR_POINTS = 1000  # More are drawn as one image, which keeps the page small.
 MAX_LAYERS_DRAWN = 100
+MAX_LABEL_DRAWN = 64
 
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,g}")
 
@@ -29,7 +32,9 @@ def regret_against_timings(curves: Mapping[str, Sequence[RegretPoint]]) -> str:
             style = {"color": color, "linewidth": 2.5 if is_ours else 1.2, "zorder": 2 + is_ours}
             style |= {"marker": "o", "markersize": 7 if is_ours else 4, "clip_on": False}
             timings = [point.timings for point in points]
-            mean_axes.plot(timings, [point.mean_pct for point in points], label=name, **style)
+            mean_axes.plot(
+                timings, [point.mean_pct for point in points], label=_shortened(name), **style
+            )
             worst_axes.plot(timings, [point.worst_pct for point in points], **style)
         for axes, title, smallest_pct in ((mean_axes, "Mean", 0.1), (worst_axes, "Worst", 1)):
             axes.set_title(f"{title} regret (lower is better)")
@@ -58,7 +63,7 @@ def predicted_against_measured(problems: Sequence[Tuned]) -> str:
                     color=color,
                     alpha=0.6,
                     linewidths=0,
-                    label=backend,
+                    label=_shortened(backend),
                     rasterized=len(timings) > MAX_VECTOR_POINTS,
                 )
         ends = [pick(timing.measured_us for timing in timings) for pick in (min, max)]
@@ -73,13 +78,27 @@ def predicted_against_measured(problems: Sequence[Tuned]) -> str:
 def winners_over_tokens(problems: Sequence[Tuned]) -> str:
     layers = list(dict.fromkeys(problem.layer for problem in problems))[:MAX_LAYERS_DRAWN]
     row_of = {layer: row for row, layer in enumerate(layers)}
-    drawn = [problem for problem in problems if problem.layer in row_of]
+    drawn = [replace(each, m=max(each.m, 1)) for each in problems if each.layer in row_of]
     with _drawing(height_inches=1.1 + 0.24 * len(layers)) as figure:
         axes = figure.subplots()
         for backend, color in _backend_colors(problems).items():
             if won := [problem for problem in drawn if problem.backend == backend]:
                 tokens, rows = [each.m for each in won], [row_of[each.layer] for each in won]
-                axes.scatter(tokens, rows, s=110, marker="s", color=color, ec="w", label=backend)
+                axes.scatter(
+                    tokens, rows, s=150, marker="s", color=color, ec="w", label=_shortened(backend)
+                )
+        numbered = [each for each in drawn if re.fullmatch(r"-?\d{1,3}", each.sub_tactic)]
+        for each in numbered if len(numbered) <= MAX_VECTOR_POINTS else ():
+            place = each.m, row_of[each.layer]
+            axes.text(
+                *place,
+                each.sub_tactic,
+                size=6,
+                color="w",
+                ha="center",
+                va="center_baseline",
+                in_layout=False,
+            )
         axes.set_xscale("log", base=2)
         axes.set_xticks([2**power for power in range(max(each.m for each in drawn).bit_length())])
         axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
@@ -102,9 +121,14 @@ def time_spent(seconds: Mapping[str, float]) -> str:
 
 
 def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
-    axes.set_yticks(range(len(labels)), labels)
+    axes.set_yticks(range(len(labels)), list(map(_shortened, labels)))
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(visible=False)
+
+
+def _shortened(label: str) -> str:
+    half = MAX_LABEL_DRAWN // 2
+    return label if len(label) <= MAX_LABEL_DRAWN else f"{label[:half]}…{label[-half:]}"
 
 
 def _backend_colors(problems: Sequence[Tuned]) -> dict[str, str]:

@@ -50,7 +50,7 @@ def draw_charts(result: Result) -> Iterator[Chart]:
         hidden = len({problem.layer for problem in result.problems}) - charts.MAX_LAYERS_DRAWN
         yield Chart(
             "The winning backend",
-            "Each layer with its N and K, and a square for each M that was tuned."
+            "A square for each layer and M that was tuned, with its tactic if that is a number."
             + (f" {hidden:,} more layers are in the table only." if hidden > 0 else ""),
             charts.winners_over_tokens(result.problems),
         )
@@ -72,6 +72,7 @@ def draw_charts(result: Result) -> Iterator[Chart]:
 
 def render_page(result: Result, drawn: Sequence[Chart]) -> str:
     kind = "Replay of a recorded sweep" if result.regret or result.curves else "Warm-up"
+    kind = f"Picks saved by {result.cache_of}" if result.cache_of else kind
     title = escape(f"{kind}: {result.device}" if result.device else kind)
     figures = "".join(
         f"<div><dt>{name}</dt><dd>{text}</dd></div>" for name, text in _figures(result)
@@ -95,9 +96,13 @@ def render_page(result: Result, drawn: Sequence[Chart]) -> str:
 def _figures(result: Result) -> Iterator[tuple[str, str]]:
     if not result.problems:
         return
-    timed = sum(problem.timed for problem in result.problems)
     yield "Problems", f"{len(result.problems):,}"
-    yield "Timings", f"{timed:,}"
+    if result.cache_of:
+        yield "Layers", f"{len({problem.layer for problem in result.problems}):,}"
+        tactics = {(problem.backend, problem.sub_tactic) for problem in result.problems}
+        yield "Tactics picked", f"{len(tactics):,}"
+        return
+    yield "Timings", f"{sum(problem.timed or 0 for problem in result.problems):,}"
     if full_sweep := sum(problem.candidates or 0 for problem in result.problems):
         yield "In a full sweep", f"{full_sweep:,}"
     if result.regret:

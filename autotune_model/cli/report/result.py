@@ -1,19 +1,24 @@
-"""The JSON that ``warmup``, ``demo`` and ``evaluate`` print, as checked records."""
+"""The JSON that ``warmup``, ``demo`` and ``evaluate`` print, or a cache, as checked records."""
 
 import math
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune_model.cli.caches import Cache, cache_in, is_host_cache, open_cache
+from autotune_model.cli.labels import kind_of, layer_label
 from autotune_model.cli.text_table import printable
-from autotune_model.files.text import read_json
+from autotune_model.files.text import parse_json, read_text
+from autotune_model.store.winner_file import best_entries
 from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.problem import Problem
 
 OURS = "autotune-model"
 LIBRARY_ORDER = "library's order"
-MAX_LABEL_LENGTH = 60
+MAX_LABEL_LENGTH = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +35,10 @@ class Tuned:
     backend: str
     sub_tactic: str
     latency_us: float | None
-    regret_pct: float | None  # Known only in a replay.
-    timed: int
-    candidates: int | None
-    timings: Sequence[Timing]
+    regret_pct: float | None = None  # Known only in a replay.
+    timed: int | None = None  # A cache does not say.
+    candidates: int | None = None
+    timings: Sequence[Timing] = ()
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -52,10 +57,19 @@ class Result:
     problems_in_tables: int
     seconds: Mapping[str, float]
     errors: Mapping[str, str]  # Why each of these layers was not tuned.
+    cache_of: str = ""  # Whose cache it is, if it is one.
 
 
 def read_result(path: Path) -> Result:
-    data = read_json(path)
+    """A command's JSON, or any cache that the cache commands read."""
+    if path.is_dir():
+        return _of_cache(open_cache(path))
+    text = read_text(path)
+    if re.match(r'\s*\{\s*"format"', text):
+        return _of_cache(cache_in(path, text))
+    data = parse_json(path, text)
+    if isinstance(data, dict) and "summary" not in data and is_host_cache(data):
+        return _of_cache(cache_in(path, text))
     try:
         result = _result(data)
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
@@ -64,6 +78,27 @@ def read_result(path: Path) -> Result:
     if not (result.problems or result.curves):
         raise InputError(f"{path} holds no tuned problems")
     return result
+
+
+def _of_cache(cache: Cache) -> Result:
+    entries = best_entries(cache.entries).values()
+    devices = sorted({entry.device_name for entry in entries})
+    problems = [
+        Tuned(
+            _label(f"{entry.device_name}: " * (len(devices) > 1) + layer_label(winner.problem)),
+            winner.problem.m,
+            _label(winner.tactic[0]),
+            repr(winner.tactic[1]),
+            winner.latency_us,
+        )
+        for entry in entries
+        for winner in [entry.winner]
+    ]
+    if not problems:
+        raise InputError(f"{cache.path} holds no winners")
+    problems.sort(key=lambda each: (each.layer, each.m))
+    owner = cache.host.host if cache.host else OURS
+    return Result(_label(", ".join(devices)), problems, None, {}, 0, {}, {}, cache_of=owner)
 
 
 def _result(data: Any) -> Result:
@@ -94,13 +129,12 @@ def _result(data: Any) -> Result:
 
 def _tuned(problem: Mapping[str, Any]) -> Tuned:
     backend, sub_tactic = problem["chosen"]
-    name = _label(problem.get("layer") or problem["dtype"])
     latencies = problem.get("measured_us", ()), problem.get("predicted_us", ())
     latency_us, regret = problem.get("latency_us"), problem.get("regret")
     if regret is None and problem.get("best_us"):
         regret = problem["latency_us"] / problem["best_us"] - 1
     return Tuned(
-        layer=f"{name} {int(problem['n'])}\N{MULTIPLICATION SIGN}{int(problem['k'])}",
+        layer=_layer(problem),
         m=int(_number(problem["m"], minimum=1)),
         backend=_label(backend),
         sub_tactic=str(sub_tactic),
@@ -116,11 +150,27 @@ def _tuned(problem: Mapping[str, Any]) -> Tuned:
     )
 
 
+def _layer(row: Mapping[str, Any]) -> str:
+    problem = Problem(
+        m=0,
+        n=int(row["n"]),
+        k=int(row["k"]),
+        dtype=str(row.get("dtype", "")),
+        output_dtype=str(row.get("output_dtype", "")),
+        op=str(row.get("op", "")),
+        groups=int(row.get("groups", 1)),
+        form=tuple(map(str, row.get("form", ()))),
+        sizes=tuple((str(name), int(size)) for name, size in row.get("sizes", ())),
+    )
+    name = _label(row.get("layer") or kind_of(problem).strip())
+    return f"{name} {problem.n}\N{MULTIPLICATION SIGN}{problem.k}" if problem.is_gemm else name
+
+
 def _regret(problems: Sequence[Tuned]) -> RegretPoint | None:
     regrets = [problem.regret_pct for problem in problems if problem.regret_pct is not None]
     if not regrets:
         return None
-    timings = statistics.fmean(problem.timed for problem in problems)
+    timings = statistics.fmean(problem.timed or 0 for problem in problems)
     return RegretPoint(timings, statistics.fmean(regrets), max(regrets))
 
 

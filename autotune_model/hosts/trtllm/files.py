@@ -12,21 +12,23 @@ from typing import Any
 from autotune_model.cost_models.table_schema import MAX_DIMENSION
 from autotune_model.files.text import parse_json, read_json, read_text
 from autotune_model.hosts import trtllm_runners
+from autotune_model.hosts.cache_entries import HostCache, HostPick, checked_shapes
 from autotune_model.tactics.candidate import TimingMode
 from autotune_model.tactics.decoders.trtllm import CUTLASS_LISTS
 from autotune_model.tactics.errors import InputError
-from autotune_model.tactics.known_devices import known_device
+from autotune_model.tactics.known_devices import known_device, unknown_device_message
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
 
 # Real keys and tactics are a few hundred characters long.
 MAX_LITERAL_CHARS = 4096
+MAX_LOGGED_TIMINGS = 400_000
+HOST = "TensorRT-LLM"
 
+_DAMAGE = (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError)
 _LOG_MARK = "Profiled runner="
-_LOG_LINE = re.compile(
-    r"<?(?:[\w<>]+\.)*(?P<runner>\w+)\b.*?, tactic=(?P<tactic>.*), "
-    r"shapes=(?P<shapes>\[.*\]): (?P<ms>[\d.]+)ms"
-)
+_RUNNER = re.compile(r"<?(?:[\w<>]+\.)*(\w+)")
+_MILLISECONDS = re.compile(r"[\d.]+(?=ms)")
 _LOGGED_VERSION = re.compile(r"TensorRT[- ]LLM version: ([\w.+-]+)")
 _OUTPUT_DTYPE = re.compile(r"torch\.(bfloat16|float16|float32)\b")
 
@@ -64,12 +66,12 @@ def read_trtllm_file(path: Path, device_name: str | None) -> Imported:
     if _LOG_MARK not in text and text.lstrip().startswith("{"):
         saved = parse_json(path, text)
         origin, parse = _cache_origin(path, saved, device_name), _from_cache_entry
-        records = _cache_records(path, saved)
+        records = [(place, entry) for _, place, entry in _cache_records(path, saved)]
     elif _LOG_MARK in text:
         origin, parse = _log_origin(path, text, device_name), _from_log_line
-        lines = enumerate(text.split("\n"), start=1)
-        # Ranks write to one log, so a line may hold several records.
-        records = [(f"line {n}", part) for n, line in lines for part in line.split(_LOG_MARK)[1:]]
+        if text.count(_LOG_MARK) > MAX_LOGGED_TIMINGS:
+            raise InputError(f"{path} has more than the limit of {MAX_LOGGED_TIMINGS:,} timings")
+        records = _log_records(text)
     else:
         raise InputError(
             f"{path} is not a TensorRT-LLM autotuner cache, and has no '{_LOG_MARK}' lines; to log "
@@ -79,12 +81,24 @@ def read_trtllm_file(path: Path, device_name: str | None) -> Imported:
     for place, record in records:
         try:
             timings.append(parse(record))
-        except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        except _DAMAGE:
             unreadable.append(f"{path}, {place}")
     usable = [timing for timing in timings if timing is not None]
     # Each rank's section of a cache file repeats the winners.
     measurements = list(dict.fromkeys(_measurements(usable, origin)))
     return Imported(measurements, len(timings) - len(usable), unreadable)
+
+
+def read_picks(path: Path, saved: Any) -> HostCache:
+    """Of every op in a parsed cache file."""
+    origin = _cache_origin(path, saved, None)
+    picks, unreadable = [], []
+    for section, place, (key, entry) in _cache_records(path, saved):
+        try:
+            picks.append(_pick(section, key, entry))
+        except _DAMAGE:
+            unreadable.append(place)
+    return HostCache(HOST, origin.host_version, origin.device_name, picks, unreadable)
 
 
 def cache_sections(path: Path, device_name: str) -> set[str]:
@@ -111,15 +125,39 @@ def _cache_origin(path: Path, saved: Any, device_name: str | None) -> _Origin:
     return origin
 
 
-def _cache_records(path: Path, saved: Any) -> list[_Record]:
-    records: list[_Record] = []
+def _cache_records(path: Path, saved: Any) -> Iterator[tuple[str, str, Any]]:
+    """Each with its section, and where it is."""
     for section, entries in saved.items():
         if re.fullmatch(r"shared|rank_\d+", section):
             if not isinstance(entries, dict):
                 raise InputError(f"{path}: {section} is not a table of entries")
-            numbered = enumerate(entries.items(), start=1)
-            records += [(f"entry {number} of {section}", entry) for number, entry in numbered]
+            for number, entry in enumerate(entries.items(), start=1):
+                yield section, f"entry {number} of {section}", entry
+
+
+def _log_records(text: str) -> list[_Record]:
+    """Ranks write to one log, so a line may hold several records."""
+    records, line, position = [], 1, 0
+    for found in re.finditer(_LOG_MARK, text):
+        line += text.count("\n", position, found.end())
+        position = found.end()
+        record = text[position : position + MAX_LITERAL_CHARS].partition("\n")[0]
+        records.append((f"line {line}", record.partition(_LOG_MARK)[0]))
     return records
+
+
+def _pick(section: str, key: str, entry: Any) -> HostPick:
+    op, runner_name, settings, shapes = _literal(key)
+    shapes, tactic = checked_shapes(shapes), trtllm_runners.as_key(_literal(entry["tactic"]))
+    kind, latency_ms = trtllm_runners.kind_of(runner_name), entry["min_time"]
+    match tactic:
+        case (str(backend), sub_tactic) if kind == trtllm_runners.UNIFIED:
+            named = backend, sub_tactic
+        case _:
+            named = str(runner_name), tactic
+    gemm = trtllm_runners.problem_of(shapes, "") if kind else None
+    latency_us = 1e3 * latency_ms if 0 < latency_ms < 1e9 else None
+    return HostPick(str(op), shapes, gemm, f"{runner_name} {settings}", section, named, latency_us)
 
 
 def _log_origin(path: Path, text: str, device_name: str | None) -> _Origin:
@@ -129,10 +167,8 @@ def _log_origin(path: Path, text: str, device_name: str | None) -> _Origin:
     if (device := known_device(device_name)) is not None:
         return _Origin(device.name, device.sm_version, version)
     if not device_name.startswith("NVIDIA "):
-        raise InputError(
-            f"unknown GPU {device_name!r}: give a short name such as b200, or the full name that "
-            "nvidia-smi shows"
-        )
+        hint = "or else give the full name that nvidia-smi shows"
+        raise InputError(f"{unknown_device_message(device_name)}; {hint}")
     return _Origin(device_name, sm_version=0, host_version=version)
 
 
@@ -152,15 +188,16 @@ def _from_cache_entry(record: Any) -> _Timing | None:
 
 
 def _from_log_line(record: Any) -> _Timing | None:
-    if (found := _LOG_LINE.match(record[:MAX_LITERAL_CHARS])) is None:
+    runner, _, rest = record.partition(", tactic=")
+    tactic, _, rest = rest.rpartition(", shapes=")
+    shapes, _, rest = rest.partition("]: ")
+    if not ((name := _RUNNER.match(runner)) and tactic and (ms := _MILLISECONDS.match(rest))):
         raise ValueError("the line is cut short")
-    if trtllm_runners.kind_of(found["runner"]) is None:
+    if trtllm_runners.kind_of(name[1]) is None:
         return None
-    shapes = _literal(found["shapes"].replace("torch.Size", ""))
+    sizes = _literal(f"{shapes}]".replace("torch.Size", ""))
     # The line does not give the output's type, which is bf16 in nearly every model.
-    return _timing(
-        found["runner"], shapes, _literal(found["tactic"]), float(found["ms"]), "bfloat16"
-    )
+    return _timing(name[1], sizes, _literal(tactic), float(ms[0]), "bfloat16")
 
 
 def _timing(

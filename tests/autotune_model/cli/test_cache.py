@@ -1,11 +1,12 @@
 import time
+from dataclasses import replace
 
 import pytest
 
 from autotune_model.store.winner_file import FILE_NAME, Entry, Winner, append_entries
 from autotune_model.tactics import settings
 from autotune_model.tactics.problem import Problem
-from tests.command_line import error_of, json_of, text_of
+from tests.command_line import error_of, json_of, run, text_of
 
 NOW_S = time.time()
 
@@ -70,9 +71,10 @@ def test_merge_prefers_timed_then_newer_and_is_idempotent(own, tmp_path):
         entry(3, tile=8, latency_us=None),
         entry(4, tile=8, days_old=1),
     )
-    assert json_of("cache", "merge", other)["added"] == 2
+    merged = json_of("cache", "merge", other)
+    assert (merged["added"], merged["replaced"]) == (0, 2)
     assert listed() == [(1, "(8,)"), (2, "(64,)"), (3, "(64,)"), (4, "(8,)")]
-    assert json_of("cache", "merge", other)["added"] == 0
+    assert json_of("cache", "merge", other)["replaced"] == 0
 
 
 def test_an_export_merges_elsewhere_unchanged(own, tmp_path, monkeypatch):
@@ -133,3 +135,54 @@ def test_export_overwrites_neither_the_cache_nor_a_file_with_nothing(own, tmp_pa
     write(own, entry(1))
     assert "the cache itself" in error_of("cache", "export", own)
     assert listed(earlier) == listed() == [(1, "(64,)")]
+
+
+@pytest.mark.parametrize("flag", ["--device", "--backend", "--older-than"])
+@pytest.mark.parametrize("text", ["", " "])
+def test_an_empty_filter_is_refused_and_prunes_nothing(own, flag, text):
+    write(own, entry(1, days_old=9))
+    assert flag in error_of("cache", "prune", "--older-than=1", flag, text)
+    assert len(listed()) == 1
+
+
+def test_a_gpu_is_matched_by_whole_words(own):
+    names = ("NVIDIA B200", "NVIDIA GB200", "NVIDIA H20", "NVIDIA H200", "NVIDIA RTX PRO 6000")
+    write(own, *(entry(m, device=name) for m, name in enumerate(names)))
+    for words in ("b200", "h20", "rtx_pro_6000"):
+        assert json_of("cache", "prune", "--device", words)["removed"] == 1
+    assert [m for m, _ in listed()] == [1, 3]
+
+
+def test_diff_shows_a_version_that_would_miss_and_can_fail_a_script(own, tmp_path):
+    write(own, entry(1, version="2"))
+    other = write(tmp_path / "other.jsonl", entry(1))
+    assert "(version 2)" in text_of("cache", "diff", other)
+    assert json_of("cache", "diff", other)["same"] == 0
+    assert run("cache", "diff", other, "--exit-code")[0] == 1
+    assert run("cache", "diff", own, "--exit-code")[0] == 0
+
+
+def test_prune_and_export_write_through_links(own, tmp_path):
+    shared = write(tmp_path / "shared.jsonl", entry(1), entry(1, tile=8))
+    own.parent.mkdir(parents=True)
+    own.symlink_to(shared)
+    assert json_of("cache", "prune")["replaced"] == 1
+    assert own.is_symlink()
+    assert len(shared.read_text().splitlines()) == 1
+    assert "the cache itself" in error_of("cache", "export", shared)
+
+
+def test_an_op_that_is_no_gemm_is_listed_by_its_sizes(own):
+    problem = Problem(8, dtype="bfloat16", op="rms_norm", sizes=(("hidden", 4096),))
+    write(own, replace(entry(1), winner=Winner(problem, ("triton",), ("triton", 1), 2.0)))
+    assert "rms_norm bfloat16 hidden=4096  -  -  8" in text_of("cache", "list")
+
+
+def test_a_named_file_may_be_utf16_and_one_that_is_no_cache_is_refused_early(own, tmp_path):
+    path = tmp_path / "named.jsonl"
+    path.write_text(write(own, entry(1), entry(2)).read_text(), "utf-16", newline="\r\n")
+    assert listed(path) == listed()
+    path.write_text("x\n" * 20_000 + own.read_text())
+    assert "line 1: cut off, or not JSON" in error_of("cache", "list", path)
+    path.write_text('{"model_type": "llama"}')
+    assert "is no cache" in error_of("cache", "list", path)

@@ -1,11 +1,19 @@
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from autotune_model.cost_models.tables import write_rows
+from autotune_model.cost_models.predictor import Predictor
+from autotune_model.cost_models.tables import read_table, write_rows, write_table
+from autotune_model.cost_models.timing_store import TimingStore
+from autotune_model.measure.replay import Recording, replay
+from autotune_model.search import Search
+from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.measurement import Measurement
+from autotune_model.tactics.problem import Problem
 from benchmarks.suites.mishaps import renamed, with_column
 from tests.command_line import error_of, json_of, text_of
 from tests.recorded import BF16, models
@@ -106,10 +114,47 @@ def test_explain_accounts_for_every_tactic(saved):
 
 
 def test_explain_says_when_the_timings_ran_out(saved):
-    text = text_of("explain", "--sweep", saved(ONE_SHAPE.rows), *SIZES, "--max-timings", 1)
-    assert text.count("no timings were left") == 79
+    words = ("explain", "--sweep", saved(ONE_SHAPE.rows), *SIZES, "--max-timings", 1)
+    assert text_of(*words, "--all").count("no timings were left") == 79
+    assert len(text_of(*words).splitlines()) <= 24
 
 
 def test_explain_lists_the_m_that_a_sweep_has(saved):
     line = error_of("explain", "--sweep", saved(ONE_SHAPE.rows), *SIZES, "--m", 7)
     assert "it has M = 1, 2" in line
+
+
+def test_the_share_of_kernel_time_counts_every_timing(saved):
+    result = json_of("evaluate", saved(ONE_SHAPE.rows), "--no-tables")
+    timed_us = sum(sum(each["measured_us"]) for each in result["problems"])
+    share = result["summary"]["kernel_time_percent"] / 100
+    assert share == pytest.approx(timed_us / ONE_SHAPE.latency_us.sum())
+
+
+def test_a_searchs_own_log_is_not_scored_as_a_sweep(saved, tmp_path):
+    recording = Recording(ONE_SHAPE)
+    outcomes = replay(recording, Search(Predictor(recording.device, [])))
+    store = TimingStore(tmp_path, recording.device.name)
+    store.append([timing for each in outcomes for timing in each.measurements])
+    (log,) = store.folder.glob("*.parquet")
+    assert "only the few timings" in error_of("evaluate", log)
+    assert "only the few timings" in error_of("evaluate", saved(read_table(log).rows, "unmarked"))
+
+
+def test_an_op_that_is_no_gemm_is_evaluated_explained_and_drawn(tmp_path):
+    rows = [
+        Measurement(
+            "NVIDIA H200",
+            Problem(m, dtype="bfloat16", op="<b>norm", sizes=(("hidden", hidden),)),
+            Candidate("triton", warps, parameters=(("num_warps", warps),)),
+            m * hidden / 1000 / warps + warps,
+        )
+        for hidden, m, warps in product((1024, 4096), (1, 64), (1, 2, 4, 8))
+    ]
+    write_table(sweep := tmp_path / "sweep.parquet", rows)
+    (tmp_path / "result.json").write_text(text_of("evaluate", sweep, "--json"))
+    text_of("report", tmp_path / "result.json", "-o", tmp_path / "page.html")
+    assert "<td>&lt;b&gt;norm bfloat16 hidden=4096</td>" in (tmp_path / "page.html").read_text()
+    assert "give --size" in error_of("explain", "--sweep", sweep, "--m=64")
+    tactics = json_of("explain", "--sweep", sweep, "--m=64", "--size=hidden=4096")["tactics"]
+    assert {each["parameters"]["num_warps"] for each in tactics} == {1, 2, 4, 8}

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune_model.files import text as text_files
+from autotune_model.files import csv_rows
 from autotune_model.files.csv_rows import read_rows
 from autotune_model.tactics.errors import InputError
 
@@ -67,7 +67,7 @@ def test_a_bad_row_fails_alone(rows_of):
         ("n,layer_name\n", "no rows"),
         ("n,N,layer_name\n1,2,up\n", "two columns are named n"),
         ('n,layer_name\n1,"up\n2,down\n', "line 2: a quote"),
-        ("n,layer_name\n1,up\n".encode("utf-16"), "save it as UTF-8"),
+        ("n,layer_name\n1,é\n".encode("cp1252"), "save it as UTF-8"),
         ("n,layer_name\n" + "1,up\n" * 4, "limit of 3 rows"),
     ],
 )
@@ -77,6 +77,6 @@ def test_a_bad_file_is_refused_with_its_cause(rows_of, content, reason):
 
 
 def test_a_file_past_the_size_limit_is_refused(rows_of, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_TEXT_BYTES", 10)
+    monkeypatch.setattr(csv_rows, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="larger than the limit"):
         rows_of("n,layer_name\n1,up\n")

@@ -195,3 +195,15 @@ def test_the_cache_script_adds_to_no_other_file(trtllm, model, tmp_path, content
     path.write_text(content)
     assert cause in error_of("trtllm-cache", model, "--max-tokens", 1, "--output", path)
     assert path.read_text() == content
+
+
+@pytest.mark.parametrize("content", [LINE.encode("utf-16"), bytes(100) + LINE.encode()])
+def test_a_log_from_powershell_or_a_rotated_one_is_read(imported, content):
+    assert imported(content, "--device", "b200")[1] == imported(LINE, "--device", "b200")[1]
+
+
+def test_an_import_that_could_store_nothing_fails(tmp_path, cache_dir):
+    (tmp_path / "log").write_text(LINE)
+    (cache_dir / "timings").mkdir(parents=True)
+    (cache_dir / "timings" / "NVIDIA_B200").write_text("a file where the folder should be")
+    assert "File exists" in error_of("import", tmp_path / "log", "--device", "b200")

@@ -1,14 +1,20 @@
+import os
+import signal
 from contextlib import closing
 from functools import partial
+from threading import Timer
 
 import pytest
 
 from autotune_model.measure import worker
 from autotune_model.measure.gpu import TacticCrashedError
+from autotune_model.measure.guarded import GuardedBench
+from autotune_model.measure.stopwatch import Stopwatch
 from autotune_model.measure.worker import WorkerGpu
 from autotune_model.store.gpu_store import Store
+from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tuning.tuner import Options, Tuner
-from tests.autotune_model.tuning.faulty_recording import FaultyRecording
+from tests.autotune_model.tuning.faulty_recording import FaultyRecording, worker_pid
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
@@ -53,3 +59,17 @@ def test_a_damaged_quarantine_file_keeps_its_sound_lines(cache_dir):
         file.write(b'\n[1]\n\xff\n{"format": 1, "dev')
     Store(gpu.setup).quarantine.add(problem, second, "it hung")
     assert Store(gpu.setup).quarantine.admitted(problem, candidates) == others
+
+
+@pytest.mark.parametrize("fault", ["is suspended", "is killed"])
+def test_a_signal_from_outside_bans_no_tactic(cache_dir, fault):
+    problem = FaultyRecording({}).problems()[0]
+    with closing(WorkerGpu(partial(FaultyRecording, {problem: fault}), hang_s=0.5)) as gpu:
+        bench = GuardedBench(gpu, problem, Store(gpu.setup).quarantine, Stopwatch())
+        if fault == "is killed":
+            with pytest.raises(TacticFailedError, match="SIGKILL"):
+                bench.measure(bench.candidates[0], None)
+        else:
+            Timer(1.5, os.kill, (gpu.call(worker_pid), signal.SIGCONT)).start()
+            assert bench.measure(bench.candidates[0], None)
+    assert not cache_dir.exists()

@@ -1,6 +1,5 @@
 import gc
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -175,11 +174,47 @@ def test_another_format_version_is_a_miss(tmp_path):
     assert "format version" in loaded.misses[0].reason
 
 
-def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+def test_an_older_winner_never_displaces_a_newer_one_whatever_its_line(tmp_path):
     cache = open_cache(tmp_path)
-    cache.path.touch()
-    os.truncate(cache.path, winner_file.MAX_FILE_BYTES + 1)
-    assert "limit" in cache.load().misses[0].reason
+    cache.save(WINNER)
+    versions = (("cublaslt", "12.9"), ("cutedsl", "a1"))
+    old = winner_file.Entry(
+        replace(WINNER, tactic=("cutedsl", 0)), "H100", "graph_cold", versions, 1
+    )
+    assert cache_upkeep.merge(cache.path, [old]) == cache_upkeep.Merged(added=1, replaced=0)
+    assert cache.load().winners == [WINNER]
+
+
+@pytest.mark.parametrize("versions", [VERSIONS, {"cublaslt": "13.0"}])
+def test_a_newer_winner_among_fewer_tactics_displaces_nothing(tmp_path, versions):
+    wide = replace(WINNER, field="AAAABBBB")
+    open_cache(tmp_path).save(wide)
+    narrow = replace(WINNER, tactic=("cublaslt", 0), field="BBBB")
+    entry = winner_file.Entry(narrow, "H100", "graph_cold", tuple(versions.items()), 1e10)
+    assert cache_upkeep.merge(tmp_path / winner_file.FILE_NAME, [entry]).replaced == 0
+    assert open_cache(tmp_path).load().winners == [wide]
+
+
+def test_a_new_winner_replaces_one_that_a_fast_clock_dated(tmp_path):
+    cache = open_cache(tmp_path)
+    other = replace(WINNER, tactic=("cutedsl", 0))
+    entry = winner_file.Entry(other, "H100", "graph_cold", (("cutedsl", "a1"),), 1e10)
+    winner_file.append_entries(cache.path, [entry])
+    cache.load()
+    cache.save(WINNER)
+    assert cache.load().winners == [WINNER]
+
+
+def test_a_stuck_lock_is_waited_out_once_and_costs_no_winner(tmp_path, monkeypatch):
+    cache = open_cache(tmp_path)
+    winners = [replace(WINNER, problem=Problem(m, 64, 64)) for m in (1, 2, 3)]
+    with winner_file.locked(cache.path):
+        monkeypatch.setattr(winner_file, "LOCK_TIMEOUT_S", 0.01)
+        assert not cache.save(winners[0])
+        monkeypatch.setattr(winner_file, "LOCK_TIMEOUT_S", 1e9)
+        assert not any(map(cache.save, winners[1:]))
+    cache.flush()
+    assert cache.load().winners == winners
 
 
 def test_sixteen_writers_some_killed_mid_write_lose_nothing_even_while_pruned(tmp_path):
@@ -232,6 +267,7 @@ print(sum(cache.save(winner(m)) for m in range(1, 10)))
     cache = open_cache(tmp_path)
     assert cache.save(WINNER)
     assert len(cache.load().winners) == saved + 1
+    assert cache.load().misses == []
 
 
 def test_failing_to_save_warns_once(tmp_path, caplog):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 import time
 from contextlib import closing
@@ -39,6 +40,10 @@ def write_shapes(path, table):
     return str(path)
 
 
+def worker_pid(gpu):
+    return os.getpid()
+
+
 class FaultyRecording(Recording):
     """``faults`` maps a tactic, or a problem, to what timing it does."""
 
@@ -63,6 +68,10 @@ class FaultyBench(ReplayBench):
                 os._exit(11)
             case "hangs":
                 time.sleep(600)
+            case "is suspended":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            case "is killed":
+                os.kill(os.getpid(), signal.SIGKILL)
             case "ruins":
                 raise GpuLostError(f"{tactic} ruined the CUDA context")
             case "fails":

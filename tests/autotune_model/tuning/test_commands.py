@@ -3,11 +3,13 @@
 import json
 from dataclasses import replace
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from autotune_model.cli.commands import demo, gpu_job
 from autotune_model.cost_models.tables import read_table, write_table
+from autotune_model.cost_models.timing_store import TimingStore
 from autotune_model.shapes import LayerShape
 from autotune_model.store.gpu_store import Store
 from autotune_model.tuning.warmup import layers_of
@@ -134,7 +136,7 @@ def test_collect_draws_the_same_extra_token_counts_on_every_run(recording, model
     asked = []
     recording.candidates = lambda problem: asked.append(problem) or []
     for _ in range(2):
-        json_of("collect", model[0], "--output", tmp_path / "table.parquet")
+        assert unfinished("collect", model[0], "--output", tmp_path / "none.parquet")["rows"] == 0
     assert asked[:45] == asked[45:]
     assert sum(problem.m.bit_count() > 1 for problem in asked[:45]) == 3 * 2
 
@@ -198,3 +200,66 @@ def test_the_demos_replay_is_labelled_blind_to_its_shapes_and_unsaved(cache_dir)
     assert summary["regret_percent"]["mean"] <= 2
     assert summary["curves"]["random order"][0]["mean_regret_pct"] > 2
     assert not cache_dir.exists()
+
+
+def test_a_warmup_that_could_save_nothing_fails(recording, model, cache_dir):
+    cache_dir.write_text("a file where the folder should be")
+    assert unfinished("warmup", *model)["summary"]["unsaved"] == PROBLEMS
+
+
+def test_collect_leaves_alone_a_table_whose_columns_it_would_drop(recording, model, tmp_path):
+    rows = small_sweep().rows.slice(0, 1)
+    pq.write_table(rows.append_column("note", [["mine"]]), output := tmp_path / "table.parquet")
+    assert "would lose its column note" in error_of("collect", *model, "--output", output)
+
+
+def test_an_export_teaches_the_next_machine(recording, model, tmp_path, monkeypatch):
+    timings = json_of("warmup", *model)["summary"]["timings"]
+    json_of("cache", "export", tmp_path / "export.jsonl")
+    monkeypatch.setenv("AUTOTUNE_MODEL_CACHE_DIR", str(tmp_path / "next"))
+    merged = json_of("cache", "merge", tmp_path / "export.jsonl")
+    assert (merged["added"], merged["timings"]) == (PROBLEMS, timings)
+    (table,) = TimingStore(tmp_path / "next" / "timings", recording.device.name).tables()
+    assert len(table) == timings
+    assert json_of("cache", "merge", tmp_path / "export.jsonl", tmp_path / "cache")["timings"] == 0
+    assert json_of("warmup", *model)["summary"]["timings"] == 0
+
+
+def test_coverage_names_the_buckets_that_a_warmup_left_out(recording, model):
+    assert unfinished("coverage", *model)["layers"][0]["missing"] == [1, 2, 4, 8]
+    json_of("warmup", *model)
+    assert json_of("coverage", model[0], "--max-tokens=7", "--device=h100")["covered"]
+    assert json_of("coverage", *model, "--here")["covered"]
+    assert unfinished("coverage", model[0], "--max-tokens=20")["layers"][0]["missing"] == [16, 20]
+    for flag in ("--output-dtype=float16", "--device=h200", "--backends=cutlass"):
+        assert not unfinished("coverage", *model, flag)["covered"]
+    recording.setup = replace(
+        recording.setup, versions=dict.fromkeys(recording.setup.versions, "2")
+    )
+    assert not unfinished("coverage", *model, "--here")["covered"]
+
+
+def test_explain_shows_the_saved_winner_and_times_nothing(recording, model):
+    tuned = json_of("warmup", *model)["problems"][2]
+    recording.timed.clear()
+    sizes = [f"--{name}={tuned[name]}" for name in "mnk"]
+    first, *others = json_of("explain", *sizes)["tactics"]
+    assert [first["backend"], first["sub_tactic"]] == tuned["chosen"]
+    assert (first["why"], first["measured_us"]) == ("the saved winner", tuned["latency_us"])
+    timed = {(it["backend"], it["sub_tactic"]) for it in (first, *others) if it["measured_us"]}
+    assert timed == set(map(tuple, tuned["timed"]))
+    assert len(text_of("explain", *sizes).splitlines()) <= 24
+    assert not recording.timed
+    assert json_of("explain", *sizes, "--retune")["saved"] is None
+    assert recording.timed
+
+
+def test_another_card_is_planned_for_with_no_gpu(model, cache_dir):
+    plan = json_of("warmup", *model, "--effort=predict", "--device=B200")
+    assert plan["device"] == "NVIDIA B200"
+    assert plan["summary"]["predicted"] == plan["summary"]["problems"] >= PROBLEMS
+    tactics = json_of("explain", "--m=16", "--n=4096", "--k=4096", "--device=h200")["tactics"]
+    assert sum(each["chosen"] for each in tactics) == 1 < len(tactics)
+    assert not (cache_dir / "winners").exists()
+    assert "b300, gb10, gb200" in error_of("warmup", *model, "--device=b2000")
+    assert "--effort predict" in error_of("warmup", *model, "--device=b200")
