@@ -149,7 +149,7 @@ def _is_sparse(tactics_at_each_m: Sequence[set[Tactic]]) -> bool:
     counts = list(map(len, tactics_at_each_m))
     typical = statistics.median(counts)
     shared = len(set.intersection(*tactics_at_each_m))
-    is_uneven = 2 * min(counts) < max(counts) and 3 * shared <= typical
+    is_uneven = min(counts) <= 2 and max(counts) > 2 * min(counts) and 2 * shared <= typical
     return typical == 1 or (is_uneven and typical <= MOST_IN_A_SEARCH)
 
 

@@ -6,11 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from autotune_model.cost_models.predictor import Predictor
-from autotune_model.cost_models.tables import read_table, write_rows, write_table
+from autotune_model.cost_models.tables import shipped_tables, table_of, write_rows, write_table
 from autotune_model.cost_models.timing_store import TimingStore
-from autotune_model.measure.replay import Recording, replay
-from autotune_model.search import Search
+from autotune_model.measure.replay import Recording
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
@@ -133,12 +131,19 @@ def test_the_share_of_kernel_time_counts_every_timing(saved):
 
 def test_a_searchs_own_log_is_not_scored_as_a_sweep(saved, tmp_path):
     recording = Recording(ONE_SHAPE)
-    outcomes = replay(recording, Search(Predictor(recording.device, [])))
-    store = TimingStore(tmp_path, recording.device.name)
-    store.append([timing for each in outcomes for timing in each.measurements])
-    (log,) = store.folder.glob("*.parquet")
-    assert "only the few timings" in error_of("evaluate", log)
-    assert "only the few timings" in error_of("evaluate", saved(read_table(log).rows, "unmarked"))
+    log = [
+        Measurement("GPU", problem, candidate, 1.0)
+        for at, problem in enumerate(recording.problems())
+        for candidate in recording.candidates(problem)[at:][: max(2, 9 - 2 * at)]
+    ]
+    assert "only the few timings" in error_of("evaluate", saved(table_of(log).rows))
+    (store := TimingStore(tmp_path, "GPU")).append(log[:9])
+    copy = next(store.folder.iterdir()).rename(tmp_path / "copy.parquet")
+    assert "only the few timings" in error_of("evaluate", copy)
+
+
+def test_a_sweep_whose_few_tactics_change_with_m_is_still_a_sweep():
+    assert not any(Recording(table).is_search_log() for table in shipped_tables())
 
 
 def test_an_op_that_is_no_gemm_is_evaluated_explained_and_drawn(tmp_path):
