@@ -42,6 +42,7 @@ EXTRAS = {
     "tvm_ffi": "runtime",
     "nvmath": "runtime",
     "cutlass": "kernels",
+    "transformers": "models",
     "huggingface_hub": "hub",
     "matplotlib": "report",
     "yaml": "tables",

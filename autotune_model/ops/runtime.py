@@ -83,6 +83,12 @@ def autotune(
             _forget_choices()
 
 
+def tuning_max_tokens() -> int | None:
+    """The ``max_tokens`` of the ``autotune()`` block in force, if there is one."""
+    latest = _sessions[-1:]  # Another thread may be leaving it.
+    return latest[0].max_tokens if latest else None
+
+
 def load_winners(allowed_backends: str | None = None) -> int:
     """Read the saved winners for the current GPU afresh, ready their kernels, and count them.
 

@@ -8,7 +8,13 @@ from autotune_model.shapes.layer_shape import LayerShape, read_shapes_csv
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.settings import expand_home
 
-__all__ = ["LayerShape", "load_shapes"]
+__all__ = ["LayerShape", "is_model", "load_shapes"]
+
+
+def is_model(source: str) -> bool:
+    """Otherwise it is a CSV."""
+    path = expand_home(source)
+    return path.suffix.lower() == ".json" or path.is_dir() or is_hub_name(source)
 
 
 def load_shapes(source: str | Path, tp: int = 1, ep: int = 1) -> list[LayerShape]:
@@ -17,7 +23,7 @@ def load_shapes(source: str | Path, tp: int = 1, ep: int = 1) -> list[LayerShape
     ``tp`` ranks share each layer, and ``ep`` ranks share out the experts.
     """
     source, path = str(source), expand_home(source)
-    if path.suffix.lower() == ".json" or path.is_dir() or is_hub_name(source):
+    if is_model(source):
         return model_shapes(read_checkpoint(source), tp, ep)
     shapes = read_shapes_csv(path)
     if (tp, ep) != (1, 1):

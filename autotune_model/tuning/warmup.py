@@ -48,23 +48,30 @@ def layers_of(
     max_tokens: int,
     output_dtype: str = "bfloat16",
     expert_forms: Sequence[GroupedForm] = (GroupedForm(),),
+    dtype: str = "nvfp4",
 ) -> list[Layer]:
-    """One for each distinct GEMM, under its first name and up to the most rows of any."""
-    layers: dict[Problem, Layer] = {}
+    layers = []
     for shape in shapes:
-        problems = {shape.layer: Problem(0, shape.n, shape.k, output_dtype=output_dtype)}
+        problems = {shape.layer: Problem(0, shape.n, shape.k, dtype, output_dtype)}
         if shape.experts is not None:
             problems = {
                 " + ".join((shape.layer, *form.words)): form.problem(
-                    0, shape.n, shape.k, output_dtype, shape.experts
+                    0, shape.n, shape.k, output_dtype, shape.experts, dtype
                 )
                 for form in expert_forms
             }
-        for name, problem in problems.items():
-            layer = Layer(name, problem, max_tokens * shape.rows_per_token)
-            first = layers.setdefault(problem, layer)
-            layers[problem] = replace(first, max_rows=max(first.max_rows, layer.max_rows))
-    return list(layers.values())
+        max_rows = max_tokens * shape.rows_per_token
+        layers += [Layer(name, problem, max_rows) for name, problem in problems.items()]
+    return distinct_layers(layers)
+
+
+def distinct_layers(layers: Sequence[Layer]) -> list[Layer]:
+    """One for each distinct GEMM, under its first name and up to the most rows of any."""
+    distinct: dict[Problem, Layer] = {}
+    for layer in layers:
+        first = distinct.setdefault(layer.problem, layer)
+        distinct[layer.problem] = replace(first, max_rows=max(first.max_rows, layer.max_rows))
+    return list(distinct.values())
 
 
 def warm_up(

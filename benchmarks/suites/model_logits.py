@@ -1,80 +1,62 @@
-"""A Hugging Face model with NVFP4Linear under torch.compile, against the same fake-quantised."""
+"""A real model's perplexity with each kind of activation, beside bf16.
+
+The default text is from the Python language reference, which every install has. Each window of
+tokens is scored by itself.
+"""
 
 import argparse
 import copy
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from autotune_model.linear import convert_linears
-from autotune_model.runners import nvfp4
+from autotune_model import models
 
-TEXT = (
-    "A matrix product is divided into tiles, and each tile is computed by one group of threads. "
-    "Small tiles keep every processor busy when the matrices are small, while large tiles read "
-    "less memory for each multiplication. The best choice depends on the shape of the problem."
-)
-
-
-class FakeQuantizedLinear(nn.Module):
-    """Rounds the weight and the input to NVFP4 values, and multiplies them in float64."""
-
-    def __init__(self, linear: nn.Module) -> None:
-        super().__init__()
-        self.linear = linear
-
-    def forward(self, x: Tensor) -> Tensor:
-        (act, act_factor), (weight, weight_factor) = map(_rounded, (x, self.linear.weight))
-        out = act @ weight.T * (1 / weight_factor / act_factor)
-        return (out if self.linear.bias is None else out + self.linear.bias).to(x.dtype)
-
-
-def _rounded(x: Any) -> tuple[Tensor, Tensor]:
-    factor = nvfp4.global_scale_of(x)
-    return nvfp4.dequantize(*nvfp4.quantize(x, factor)).double(), factor
-
-
-def all_logits(model: nn.Module, tokens: Tensor, compiler: str) -> dict[str, Tensor]:
-    converted, faked = copy.deepcopy(model), copy.deepcopy(model)
-    for name in convert_linears(converted):
-        faked.set_submodule(name, FakeQuantizedLinear(faked.get_submodule(name)))
-    # The control: NVFP4 turns any change of rounding between the layers into whole steps.
-    rounded_otherwise: Any = copy.deepcopy(faked)
-    rounded_otherwise.set_attn_implementation("eager")
-    models = {
-        "original": model,
-        "fake-quantised": faked,
-        "fake-quantised, another attention kernel": rounded_otherwise,
-        "NVFP4Linear, eager": converted,
-        "NVFP4Linear, compiled": torch.compile(converted, fullgraph=True, backend=compiler),
-    }
-    with torch.no_grad():
-        return {name: run(tokens, use_cache=False).logits.float() for name, run in models.items()}
+MODES = ("16bit", "fp8", "nvfp4")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--compiler", default="inductor", help="torch.compile's backend")
+    parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--window", type=int, default=1024)
+    parser.add_argument("--activations", nargs="+", choices=MODES, default=MODES)
 
 
+@torch.no_grad()
 def run(args: argparse.Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device)
-    tokens = AutoTokenizer.from_pretrained(args.model)(TEXT, return_tensors="pt").input_ids
-    logits = all_logits(model, tokens.to(device), args.compiler)
-    faked = logits["fake-quantised"]
-    rows = [
-        {
-            "model": name,
-            "relative_difference": float((values - faked).norm() / faked.norm()),
-            "same_top_token": float((values.argmax(-1) == faked.argmax(-1)).float().mean()),
-            "loss": float(nn.functional.cross_entropy(values[0, :-1].cpu(), tokens[0, 1:])),
-        }
-        for name, values in logits.items()
-    ]
-    summary = {"model": args.model, "device": device, "compiler": args.compiler}
-    differences = {row["model"]: row["relative_difference"] for row in rows}
-    return rows, {**summary, "tokens": tokens.numel(), "difference_from_faked": differences}
+    text = args.text.read_text() if args.text else topics["execmodel"] + topics["types"]
+    tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids
+    windows = tokens[:, : args.tokens].to(device).split(args.window, dim=1)
+    references = [model(window, use_cache=False).logits[0, :-1] for window in windows]
+    rows = [{"activations": "bf16 weights", **_scores(references, references, windows)}]
+    for mode in args.activations:
+        converted = copy.deepcopy(model)
+        models.convert(converted, activations=mode)
+        logits = (converted(window, use_cache=False).logits[0, :-1] for window in windows)
+        rows.append({"activations": mode, **_scores(logits, references, windows)})
+    summary = {"model": args.model, "device": device, "tokens": sum(map(torch.numel, windows))}
+    return rows, summary | {"scores": rows}
+
+
+def _scores(all_logits, references, windows) -> dict[str, float]:
+    loss = divergence = same_top = count = 0.0
+    for logits, reference, window in zip(all_logits, references, windows, strict=True):
+        ours, theirs = logits.float().log_softmax(-1), reference.float().log_softmax(-1)
+        loss += nn.functional.nll_loss(ours, window[0, 1:], reduction="sum").item()
+        divergence += nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True).item()
+        same_top += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
+        count += len(ours)
+    return {
+        "perplexity": math.exp(loss / count),
+        "kl_from_bf16": divergence / count,
+        "same_top_token": same_top / count,
+    }

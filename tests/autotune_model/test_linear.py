@@ -5,7 +5,7 @@ from torch import nn
 from autotune_model.linear import NVFP4Linear, convert_linears
 from autotune_model.runners import nvfp4
 from autotune_model.tactics.errors import InputError
-from benchmarks.suites.model_logits import FakeQuantizedLinear, all_logits
+from tests.autotune_model.models.tiny_models import relative_error, rounded
 
 INPUT_AMAX = 5.0
 
@@ -21,8 +21,10 @@ def x():
     return torch.randn(2, 5, 208, generator=torch.Generator().manual_seed(1))
 
 
-def relative_error(actual, expected):
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+def fake_quantised(linear, x, rounds_input=False):
+    """In float64, with one rounding at the end."""
+    act = rounded(x.double()) if rounds_input else x.double()
+    return (act @ rounded(linear.weight.double()).T + linear.bias).to(x.dtype)
 
 
 def checkpoint(linear, convention):
@@ -45,28 +47,67 @@ def checkpoint(linear, convention):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_equals_fake_quantisation_and_is_near_the_original(linear, x, dtype):
+@pytest.mark.parametrize("activations", ["auto", "16bit", "nvfp4"])
+def test_equals_fake_quantisation_and_is_near_the_original(linear, x, dtype, activations):
     linear, x = linear.to(dtype), x.to(dtype)
-    out = NVFP4Linear.from_linear(linear)(x)
-    torch.testing.assert_close(out, FakeQuantizedLinear(linear)(x))
+    out = NVFP4Linear.from_linear(linear, activations=activations)(x)
+    torch.testing.assert_close(out, fake_quantised(linear, x, activations == "nvfp4"))
     assert relative_error(out, linear(x)) < 0.2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_tokens_result_depends_on_no_other_token(linear, x, device, dtype):
+    layer, x = NVFP4Linear.from_linear(linear.to(device, dtype)), x.to(device, dtype)
+    expected = layer(x)
+    assert relative_error(expected, linear(x)) < 0.12
+    for padding in (torch.inf, -torch.inf, torch.nan, 1e30):
+        x[1, :, 0] = padding
+        assert torch.equal(layer(x)[0], expected[0])
+
+
+@pytest.mark.parametrize("activations", ["auto", "nvfp4"])
+def test_autocast_decides_the_dtype(linear, x, activations):
+    layer = NVFP4Linear.from_linear(linear, activations=activations)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = layer(x)
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(out, layer(x.bfloat16()))
+
+
+def test_the_weight_reads_as_the_matrix_that_the_layer_multiplies_by(linear, x):
+    layer = NVFP4Linear.from_linear(linear)
+    torch.testing.assert_close(nn.functional.linear(x, layer.weight, layer.bias), layer(x))
+    assert (layer.half().weight.data.dtype, layer.weight.shape) == (torch.half, (40, 208))
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        layer.weight.data.zero_()
+
+
+def test_scaling_the_weight_in_place_scales_the_product(linear, x):
+    layer = NVFP4Linear.from_linear(linear)
+    expected = (layer(x) - layer.bias) / 4 + layer.bias
+    layer.weight.div_(4)
+    torch.testing.assert_close(layer(x), expected)
 
 
 @pytest.mark.parametrize("convention", ["modelopt", "compressed-tensors"])
 def test_both_conventions_of_the_global_scale_give_the_same_layer(linear, x, convention):
     tensors = {f"mlp.up.{name}": value for name, value in checkpoint(linear, convention).items()}
-    loaded = NVFP4Linear.from_checkpoint(tensors, "mlp.up")
-    torch.testing.assert_close(loaded(x), NVFP4Linear.from_linear(linear, INPUT_AMAX)(x))
+    torch.testing.assert_close(
+        NVFP4Linear.from_checkpoint(tensors, "mlp.up")(x), fake_quantised(linear, x)
+    )
+    loaded = NVFP4Linear.from_checkpoint(tensors, "mlp.up", activations="nvfp4")
+    calibrated = NVFP4Linear.from_linear(linear, INPUT_AMAX, activations="nvfp4")
+    torch.testing.assert_close(loaded(x), calibrated(x))
 
 
 def test_loads_a_layer_that_compressed_tensors_wrote(linear, x):
     from tests.runners.third_party_nvfp4 import compress
 
     tensors, their_weight = compress(linear.weight)
+    torch.testing.assert_close(NVFP4Linear.from_checkpoint(tensors)(x), x @ their_weight.T)
     layer = NVFP4Linear.from_checkpoint(tensors, dynamic_input_scale=True)
-    factor = nvfp4.global_scale_of(x)
-    expected = nvfp4.dequantize(*nvfp4.quantize(x, factor)) / factor @ their_weight.T
-    torch.testing.assert_close(layer(x), expected)
+    torch.testing.assert_close(layer(x), rounded(x) @ their_weight.T)
 
 
 def test_a_checkpoint_that_was_loaded_in_bf16_is_converted(linear, x):
@@ -87,7 +128,10 @@ def test_modelopts_smoothing_is_applied_to_the_input(linear, x):
     [
         ({"weight_scale_2": None}, "not NVFP4"),
         ({"weight_scale": None}, "has no weight_scale"),
-        ({"input_scale": None}, "16-bit activations"),
+        ({"v_input.weight": torch.eye(16)}, "v_input.weight, which cannot be applied"),
+        ({"svdquant_lora_a": torch.ones(4, 208)}, "svdquant_lora_a, which cannot be applied"),
+        ({"weight_g_idx": torch.arange(208)}, "weight_g_idx, which cannot be applied"),
+        ({"weight_zero_point": torch.ones(40, 13)}, "not zero"),
         ({"weight_scale_2": torch.tensor([1.0, 2.0, 2.0])}, "one NVFP4Linear each"),
         ({"input_scale": torch.tensor(0.0)}, "input_scale must be positive"),
         ({"weight": torch.zeros(40, 208)}, "weight must be uint8"),
@@ -105,7 +149,7 @@ def test_a_bad_checkpoint_is_refused_by_name(linear, change, message):
 
 
 def test_casting_the_model_keeps_the_global_scales_exact(linear, x):
-    layer = NVFP4Linear.from_linear(linear, INPUT_AMAX)
+    layer = NVFP4Linear.from_linear(linear, INPUT_AMAX, activations="nvfp4")
     expected, alpha = layer(x.half()), layer.alpha.clone()
     nn.Sequential(layer).half()
     assert torch.equal(layer.alpha, alpha)
@@ -119,6 +163,19 @@ def test_state_dict_round_trip(linear, x):
     )
     other.load_state_dict(saved.state_dict())
     assert torch.equal(other(x), saved(x))
+
+
+@pytest.mark.parametrize("input_amax", [None, INPUT_AMAX])
+def test_a_state_dict_of_the_first_release_loads(linear, x, input_amax):
+    factor = nvfp4.global_scale_of(linear.weight)
+    packed, scales = nvfp4.quantize(linear.weight, factor)
+    saved = {"weight": packed, "weight_scale": scales, "weight_global_scale": factor}
+    if input_amax:
+        input_factor = torch.tensor([2688 / input_amax])
+        saved |= {"input_global_scale": input_factor, "alpha": 1 / factor / input_factor}
+    model = nn.Sequential(NVFP4Linear.from_linear(nn.Linear(208, 40), input_amax))
+    model.load_state_dict({f"0.{k}": v for k, v in (saved | {"bias": linear.bias}).items()})
+    torch.testing.assert_close(model(x), fake_quantised(linear, x))
 
 
 def test_no_tokens_and_zero_inputs(linear):
@@ -140,22 +197,3 @@ def test_torchs_fused_encoder_layer_still_runs_after_conversion():
     assert convert_linears(model) == ["1"]
     with torch.no_grad():
         assert model(torch.randn(2, 3, 32)).isfinite().all()
-
-
-@pytest.mark.parametrize(
-    ("device", "compiler"),
-    [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)],
-)
-def test_a_compiled_llama_gives_the_logits_of_fake_quantisation(device, compiler):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 464, "num_attention_heads": 4}
-    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=100))
-    # Inductor rounds 16-bit values at other points than eager does, and NVFP4 amplifies that.
-    with torch._inductor.config.patch(emulate_precision_casts=True):
-        tokens = torch.randint(100, (2, 9), device=device)
-        logits = all_logits(model.to(device, torch.bfloat16), tokens, compiler)
-    errors = {name: relative_error(each, logits["fake-quantised"]) for name, each in logits.items()}
-    assert errors["NVFP4Linear, eager"] < errors["original"] / 10, errors
-    assert errors["NVFP4Linear, compiled"] < errors["original"] / 3, errors

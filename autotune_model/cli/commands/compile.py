@@ -72,6 +72,7 @@ def _wanted_kernels(
 ) -> dict[KernelSpec, dict[str, str]]:
     """Each kernel once, with the backend and the sub-tactic, as text, of one of its users."""
     from autotune_model.runners.quantize import quantize_kernel
+    from autotune_model.runners.routing import routing_kernels
     from autotune_model.runners.unified import UnifiedRunner
 
     runner = UnifiedRunner(allowed_backends=backends)
@@ -83,4 +84,6 @@ def _wanted_kernels(
         raise InputError(f"No kernels of {', '.join(runner.allowed_backends)} run on {arch}")
     for dtype in OUTPUT_DTYPES:
         wanted[quantize_kernel(arch, dtype)] = {"backend": "quantize", "sub_tactic": repr(dtype)}
+    for spec in routing_kernels(arch).values():
+        wanted[spec] = {"backend": "routing", "sub_tactic": repr(spec.parameters)}
     return wanted

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsConta
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import distributions
 
 from autotune_model.cli.commands.arguments import (
     OUTPUT_DTYPES,
@@ -14,10 +15,11 @@ from autotune_model.cli.commands.arguments import (
 )
 from autotune_model.measure.gpu import Gpu
 from autotune_model.measure.worker import WorkerGpu
-from autotune_model.shapes import load_shapes
+from autotune_model.shapes import is_model, load_shapes
 from autotune_model.tactics.device import Device
+from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device, unknown_device_message
-from autotune_model.tuning.warmup import Layer, layers_of
+from autotune_model.tuning.warmup import Layer, distinct_layers, layers_of
 
 
 def add_backends_argument(parser: ArgumentParser) -> None:
@@ -53,7 +55,21 @@ def add_layer_arguments(parser: ArgumentParser) -> None:
         help="the most tokens in one batch (default: 4096)",
     )
     parser.add_argument(
-        "--output-dtype", choices=OUTPUT_DTYPES, default="bfloat16", help="(default: bfloat16)"
+        "--output-dtype", choices=OUTPUT_DTYPES, help="(default: the model's own, or bfloat16)"
+    )
+    parser.add_argument(
+        "--for",
+        dest="caller",
+        choices=("models", "ops"),
+        help="what autotune_model.models calls, or the GEMMs as a server fuses and shards them "
+        "(default: models; ops for a CSV, with --tp, --ep or --expert-form, or without "
+        "transformers 5)",
+    )
+    parser.add_argument(
+        "--activations",
+        choices=("auto", "16bit", "fp8", "nvfp4"),
+        default="auto",
+        help="as the model is loaded with; for ops, auto is nvfp4 (default: auto)",
     )
     parser.add_argument("--bias", action="store_true", help="dense layers with a bias too")
     add_expert_form_argument(parser)
@@ -61,13 +77,13 @@ def add_layer_arguments(parser: ArgumentParser) -> None:
 
 
 def requested_layers(args: Namespace) -> list[Layer]:
-    shapes = load_shapes(args.model, args.tp, args.ep)
-    layers = layers_of(shapes, args.max_tokens, args.output_dtype, requested_forms(args))
-    return layers + [
+    layers = _model_layers(args) if _is_for_models(args) else _op_layers(args)
+    with_bias = [
         replace(each, name=f"{each.name} + bias", problem=replace(each.problem, form=("bias",)))
         for each in layers
         if args.bias and each.problem.op == "gemm"
     ]
+    return distinct_layers(layers + with_bias)
 
 
 def requested_gpu(args: Namespace) -> closing[Gpu]:
@@ -80,6 +96,28 @@ def requested_gpu(args: Namespace) -> closing[Gpu]:
 
 def worker_gpu(local_rank: int, allowed_backends: str | None) -> closing[Gpu]:
     return closing(WorkerGpu(partial(_live_gpu, local_rank, allowed_backends)))
+
+
+def _is_for_models(args: Namespace) -> bool:
+    is_whole_model = is_model(args.model) and args.tp == args.ep == 1 and not args.expert_form
+    if args.caller == "models" and not is_whole_model:
+        raise InputError("--for models takes a model, and none of --tp, --ep and --expert-form")
+    if args.caller or not is_whole_model:
+        return bool(args.caller == "models")
+    # A host's container may hold a transformers that is too old for our models.
+    return any(int(each.version.split(".")[0]) >= 5 for each in distributions(name="transformers"))
+
+
+def _model_layers(args: Namespace) -> list[Layer]:
+    from autotune_model.models.warmup_layers import model_layers
+
+    return model_layers(args.model, args.max_tokens, args.output_dtype, args.activations)
+
+
+def _op_layers(args: Namespace) -> list[Layer]:
+    shapes, forms = load_shapes(args.model, args.tp, args.ep), requested_forms(args)
+    dtype = "nvfp4" if args.activations in ("auto", "nvfp4") else "w4a16_nvfp4"
+    return layers_of(shapes, args.max_tokens, args.output_dtype or "bfloat16", forms, dtype)
 
 
 def _live_gpu(local_rank: int, allowed_backends: str | None) -> Gpu:

@@ -1,0 +1,167 @@
+"""Runs layers that their parent calls on one tensor, such as q, k and v, as one GEMM."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from autotune_model.models.layer_tensors import LayerTensors
+from autotune_model.models.linear_layer import NVFP4Linear
+from autotune_model.ops.runtime import tuning_max_tokens
+from autotune_model.runners import nvfp4
+
+# Above this, eager kernels lose more on strided inputs than the one GEMM gains.
+MAX_EAGER_TOKENS = 1024
+FEATURE_MULTIPLE = 8  # Keeps each layer's weight and output on a 16-byte boundary.
+
+
+class Columns(Tensor):
+    """One layer's part of the output. A parent may ``view`` it as if it were contiguous."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def view(self, *shape: Any, **named: Any) -> Tensor:
+        if named or isinstance(shape[0], torch.dtype):
+            return Tensor.view(self, *shape, **named)
+        return self.reshape(*shape)
+
+    def reshape(self, *shape: Any, **named: Any) -> Tensor:
+        return _as_columns(Tensor.reshape(self, *shape, **named))
+
+
+class SharedInput:
+    """The layers keep their names, hooks and state, as views of one wide layer.
+
+    While their parent runs, the first to be called computes for all. Any other call, or one on
+    another tensor, is that layer's own GEMM.
+    """
+
+    def __init__(self, parent: nn.Module, layers: Sequence[NVFP4Linear]) -> None:
+        self.layers = list(layers)
+        self.widths = [layer.out_features for layer in layers]
+        self.wide: NVFP4Linear | None = None
+        self.is_open = False
+        # One tuple, so that threads cannot mix one call's input with another's outputs.
+        self.computed: tuple[Tensor, Sequence[Tensor]] | None = None
+        for layer in layers:
+            layer.shared_input = self
+        parent.register_forward_pre_hook(self.open)
+        parent.register_forward_hook(self.close, always_call=True)
+        self.join()
+
+    def open(self, *_: object) -> None:
+        self.is_open, self.computed = True, None
+
+    def close(self, *_: object) -> None:
+        self.is_open, self.computed = False, None
+
+    def output_of(self, layer: NVFP4Linear, x: Tensor) -> Tensor | None:
+        layers = self.layers
+        if layer is layers[0]:
+            outputs = self._compute(x)
+            self.computed = None if outputs is None else (x, outputs)
+            return None if outputs is None else outputs[0]
+        computed = self.computed
+        if computed is None or computed[0] is not x:
+            return None
+        if layer is layers[-1]:
+            self.computed = None
+        return computed[1][layers.index(layer)]
+
+    def join(self) -> None:
+        """Build the wide layer from the layers as they are now, if they can be joined."""
+        if not self._can_join():
+            self.wide = None
+            return
+        wide = _concatenated(self.layers)
+        if self.wide is not None and _signature(self.wide) == _signature(wide):
+            with torch.inference_mode():  # In place: a captured CUDA graph holds the addresses.
+                for old, new in zip(self.wide.buffers(), wide.buffers(), strict=True):
+                    old.copy_(new)
+        else:
+            self.wide = wide
+        _point_into(self.wide, self.layers)
+
+    def _compute(self, x: Tensor) -> Sequence[Tensor] | None:
+        wide = self.wide
+        if wide is None or not self.is_open:
+            return None
+        if is_compiling():  # The compiler reads strided inputs at full speed, and drops the copies.
+            return [
+                part.contiguous() for part in wide.multiply(x).split_with_sizes(self.widths, -1)
+            ]
+        tokens, tuned_tokens = x.numel() // wide.in_features, tuning_max_tokens()
+        if tuned_tokens is not None and max(tokens, tuned_tokens) > MAX_EAGER_TOKENS:
+            for layer in (wide, *self.layers):  # So that other token counts find theirs tuned.
+                layer.multiply(x)
+        if tokens > MAX_EAGER_TOKENS:
+            return None
+        parts = wide.multiply(x).split_with_sizes(self.widths, -1)
+        return parts if tokens == 1 else [_as_columns(part) for part in parts]
+
+    def _can_join(self) -> bool:
+        first = self.layers[0]
+        if any(_signature(each)[:3] != _signature(first)[:3] for each in self.layers):
+            return False  # Half way through a move or a cast.
+        # Only the 16-bit GEMM takes an alpha for each feature.
+        common = ["pre_quant_scale"] + first.takes_fp4 * ["weight_global_scale", "alpha"]
+        return not first.weight_packed.is_meta and all(
+            _are_equal(getattr(layer, name), getattr(first, name))
+            for layer in self.layers
+            for name in common
+        )
+
+
+def _as_columns(part: Tensor) -> Tensor:
+    part.__class__ = Columns  # A tenth of the time of as_subclass.
+    return part
+
+
+def _concatenated(layers: Sequence[NVFP4Linear]) -> NVFP4Linear:
+    first, parts = layers[0], [layer.to_tensors() for layer in layers]
+    bias = None
+    if any(part.bias is not None for part in parts):
+        bias = torch.cat([_bias_or_zeros(part, first.dtype) for part in parts])
+    wide = NVFP4Linear(
+        torch.cat([part.packed for part in parts]),
+        nvfp4.swizzle_scales(torch.cat([part.scales for part in parts])),
+        first.weight_global_scale,
+        first.input_global_scale,
+        bias,
+        first.pre_quant_scale,
+        activations="nvfp4" if first.takes_fp4 else first.activations,
+        dtype=first.dtype,
+    )
+    if not all(torch.equal(layer.weight_alpha, first.weight_alpha) for layer in layers):
+        alphas = [layer.weight_alpha.expand(layer.out_features) for layer in layers]
+        wide.weight_alpha = torch.cat(alphas)
+    return wide
+
+
+def _bias_or_zeros(part: LayerTensors, dtype: torch.dtype) -> Tensor:
+    return part.packed.new_zeros(len(part.packed), dtype=dtype) if part.bias is None else part.bias
+
+
+def _point_into(wide: NVFP4Linear, layers: Sequence[NVFP4Linear]) -> None:
+    start, k = 0, wide.in_features
+    for layer in layers:
+        end = start + layer.out_features
+        layer.weight_packed = wide.weight_packed[start:end]
+        if layer.bias is not None and wide.bias is not None:
+            layer.bias = wide.bias[start:end]
+        if start % nvfp4.TILE_ROWS == 0:  # Any other layer's scales are tiled differently.
+            layer.weight_scale = wide.weight_scale[
+                nvfp4.scale_bytes(start, k) : nvfp4.scale_bytes(end, k)
+            ]
+        start = end
+
+
+def _signature(layer: NVFP4Linear) -> tuple[object, ...]:
+    buffers = [(name, each.shape, each.dtype) for name, each in layer.named_buffers()]
+    return layer.weight_packed.device, layer.dtype, layer.takes_fp4, buffers
+
+
+def _are_equal(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other if one is None or other is None else torch.equal(one, other)

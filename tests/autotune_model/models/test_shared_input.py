@@ -1,0 +1,131 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from autotune_model import autotune, models
+from autotune_model.linear import convert_linears
+from autotune_model.models import shared_input
+from autotune_model.models.sibling_calls import siblings_sharing_an_input
+from tests.autotune_model.models.gemm_calls import gemm_calls
+
+X = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = nn.Linear(32, 128), nn.Linear(32, 24, False), nn.Linear(32, 136)
+        self.k.weight.data *= 7
+        self.bfloat16()
+
+    def forward(self, x):
+        return self.q(x).view(-1, 8), self.k(x).view(len(x), 3, 8).view(-1), self.v(x)
+
+
+class SharesAll(Block):
+    def forward(self, x):
+        return self.q(x).view(-1, 8), self.k(x).view(x.shape[0], 3, 8).view(-1), self.v(x)
+
+
+class Reassigns(Block):
+    def forward(self, x):
+        x = self.q(x)[:, :32]
+        return self.k(x), self.v(x)
+
+
+class ChangesInPlace(Block):
+    def forward(self, x):
+        return self.q(x), x.relu_(), self.k(x), x.relu_(), self.v(x)
+
+
+class Branches(Block):
+    def forward(self, x, wants_more=False):
+        q = self.q(x)
+        return (q, self.k(x), self.v(x)) if wants_more else q
+
+
+def converted(convert=models.convert, **options):
+    block = SharesAll()
+    convert(block, **options)
+    return block
+
+
+def assert_equals_separate_calls(block, x=X):
+    for joined, layer in zip(block(x), (block.q, block.k, block.v), strict=True):
+        assert torch.equal(joined.flatten(), layer(x).flatten())
+
+
+def widths_called(block, x=X):
+    with gemm_calls() as problems:
+        block(x)
+    return [problem.n for problem in problems]
+
+
+@pytest.mark.parametrize(
+    ("kind", "groups"),
+    [
+        (SharesAll, [["q", "k", "v"]]),
+        (Block, [["q", "k"]]),
+        (Reassigns, [["k", "v"]]),
+        (ChangesInPlace, []),
+        (Branches, [["k", "v"]]),
+    ],
+)
+def test_only_calls_that_surely_see_one_value_are_joined(kind, groups):
+    assert siblings_sharing_an_input(kind(), ("q", "k", "v")) == groups
+
+
+@pytest.mark.parametrize("convert", [models.convert, convert_linears])
+def test_one_gemm_gives_each_layers_own_result(convert):
+    block = converted(convert)
+    assert widths_called(block) == [288]
+    assert_equals_separate_calls(block)
+    assert_equals_separate_calls(block, X[:1])
+    assert_equals_separate_calls(converted(convert, activations="nvfp4"))
+
+
+def test_the_weights_are_held_once():
+    block = converted()
+    held = {layer.weight_packed.untyped_storage().data_ptr() for layer in block.children()}
+    assert held == {block.q.shared_input.wide.weight_packed.data_ptr()}
+
+
+@torch.inference_mode()
+def test_a_layer_called_by_hand_gets_no_stale_result():
+    block, x = converted(), X.clone()
+    block.q(x)
+    x *= 2
+    assert torch.equal(block.k(x), block.k(x.clone()))
+
+
+def test_a_hook_that_changes_one_layers_input_is_obeyed():
+    block = converted()
+    block.k.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    assert_equals_separate_calls(block)
+
+
+def test_copies_casts_and_loads_stay_one_gemm():
+    block, other = converted(), converted(convert_linears)
+    for each in copy.deepcopy(block), pickle.loads(pickle.dumps(block)), block:
+        each.load_state_dict(other.state_dict())
+        assert torch.equal(each(X)[2], other(X)[2])
+        assert widths_called(each.half(), X.half()) == [288]
+        assert_equals_separate_calls(each, X.half())
+
+
+def test_loading_keeps_the_addresses_that_a_graph_may_hold():
+    block = converted()
+    before = [each.data_ptr() for each in block.q.shared_input.wide.buffers()]
+    block.load_state_dict(converted().state_dict())
+    assert [each.data_ptr() for each in block.cpu().q.shared_input.wide.buffers()] == before
+
+
+def test_many_tokens_run_apart_and_tuning_sees_both_ways(monkeypatch):
+    monkeypatch.setattr(shared_input, "MAX_EAGER_TOKENS", 4)
+    block = converted()
+    assert widths_called(block) == [128, 24, 136]
+    with autotune(max_tokens=5):
+        assert set(widths_called(block, X[:1])) == {288, 128, 24, 136}
