@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from autotune_model.shapes.architectures import model_shapes
 from autotune_model.shapes.checkpoint import is_hub_name, read_checkpoint
 from autotune_model.shapes.layer_shape import LayerShape, read_shapes_csv
+from autotune_model.shapes.listing import model_shapes
+from autotune_model.shapes.padding import HOST_PADDINGS, Padding
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.settings import expand_home
 
@@ -17,15 +18,21 @@ def is_model(source: str) -> bool:
     return path.suffix.lower() == ".json" or path.is_dir() or is_hub_name(source)
 
 
-def load_shapes(source: str | Path, tp: int = 1, ep: int = 1) -> list[LayerShape]:
+def load_shapes(
+    source: str | Path, tp: int = 1, ep: int = 1, host: str | None = None
+) -> list[LayerShape]:
     """``source`` is a config.json, a model folder, a Hugging Face name or a CSV.
 
-    ``tp`` ranks share each layer, and ``ep`` ranks share out the experts.
+    ``tp`` ranks share each layer, and ``ep`` ranks share out the experts. With ``host``,
+    "trtllm" or "vllm", they are padded as that host pads them.
     """
+    if host is not None and host not in HOST_PADDINGS:
+        raise InputError(f"unknown host {host!r}; choose from {', '.join(HOST_PADDINGS)}")
+    padding = HOST_PADDINGS[host] if host else Padding()
     source, path = str(source), expand_home(source)
     if is_model(source):
-        return model_shapes(read_checkpoint(source), tp, ep)
+        return model_shapes(read_checkpoint(source), tp, ep, padding)
     shapes = read_shapes_csv(path)
     if (tp, ep) != (1, 1):
         raise InputError(f"{source} lists the shapes of one rank, so tp and ep cannot split it")
-    return shapes
+    return [shape.padded(padding.dense) for shape in shapes]

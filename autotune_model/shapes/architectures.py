@@ -1,87 +1,54 @@
-"""Which blocks each architecture is made of, and from that a model's quantised shapes."""
+"""Which blocks each architecture is made of, and what its checkpoints call their modules."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from autotune_model.shapes import blocks
-from autotune_model.shapes.blocks import Linear, Model
-from autotune_model.shapes.checkpoint import Checkpoint
-from autotune_model.shapes.layer_shape import LayerShape
-from autotune_model.shapes.quantized_modules import NVFP4, QuantizedModules
-from autotune_model.tactics.errors import InputError
+from autotune_model.shapes import attention, families, feed_forward
+from autotune_model.shapes.model_config import Linear, ModelConfig
 
-MAX_LAYERS = 1024
-USUAL_LAYERS = 32  # For a config that leaves the count out: no shape depends on it.
+USUAL_LAYERS = 32  # For a config that leaves the count out.
 
-# Gives the linear layers of one half of the decoder layer with this index.
-Block = Callable[[Model, int], Iterator[Linear]]
-
-
-def _attention(model: Model, index: int) -> Iterator[Linear]:
-    return blocks.attention(model)
-
-
-def _latent_attention(model: Model, index: int) -> Iterator[Linear]:
-    return blocks.latent_attention(model)
-
-
-def _hybrid_attention(model: Model, index: int) -> Iterator[Linear]:
-    if kinds := model.layer_list("layer_types"):
-        is_linear = kinds[index % len(kinds)] == "linear_attention"
-    else:
-        is_linear = (index + 1) % model.size("full_attention_interval", 4) != 0
-    if is_linear:
-        return blocks.gated_delta_net(model)
-    return blocks.attention(model, has_output_gate=True)
-
-
-def _dense(model: Model, index: int) -> Iterator[Linear]:
-    return blocks.dense_mlp(model)
-
-
-def _mixtral_moe(model: Model, index: int) -> Iterator[Linear]:
-    return blocks.routed_experts(model)
-
-
-def _qwen_moe(model: Model, index: int) -> Iterator[Linear]:
-    is_listed_dense = index in (model.layer_list("mlp_only_layers") or ())
-    is_sparse = not is_listed_dense and (index + 1) % model.size("decoder_sparse_step", 1) == 0
-    return _moe(model, is_sparse, model.size("shared_expert_intermediate_size", 0))
-
-
-def _deepseek_moe(model: Model, index: int) -> Iterator[Linear]:
-    if kinds := model.layer_list("mlp_layer_types"):
-        is_sparse = kinds[index % len(kinds)] == "sparse"
-    else:
-        is_sparse = index >= model.size("first_k_dense_replace", 0)
-    shared_width = model.size("n_shared_experts", 0) * model.size("moe_intermediate_size")
-    return _moe(model, is_sparse, shared_width)
-
-
-def _llama4_moe(model: Model, index: int) -> Iterator[Linear]:
-    if (listed := model.layer_list("moe_layers")) is not None:
-        is_sparse = index in listed
-    else:
-        is_sparse = (index + 1) % model.size("interleave_moe_layer_step", 1) == 0
-    return _moe(model, is_sparse, model.size("intermediate_size"))
-
-
-def _moe(model: Model, is_sparse: bool, shared_width: int) -> Iterator[Linear]:
-    if is_sparse:
-        yield from blocks.routed_experts(model)
-        yield from blocks.shared_experts(model, shared_width)
-    else:
-        yield from blocks.dense_mlp(model)
+# Gives the linear layers of one part of the decoder layer with this index.
+Block = Callable[[ModelConfig, int], Iterator[Linear]]
+# Substitutions, made in turn, from the blocks' name for a module to a checkpoint's.
+Naming = Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    attention: Block = _attention
-    feed_forward: Block = _dense
-    head_dim: int | None = None  # Where the default is not hidden_size over the heads.
-    # Published multimodal configs leave out what equals these defaults of their text model.
+    blocks: Sequence[Block] = (attention.plain, feed_forward.dense)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Published multimodal configs also leave out what equals these defaults of their text model.
     nested_defaults: Mapping[str, int] = field(default_factory=dict)
+    # Where transformers renames modules on loading, a quantiser may have written either name.
+    namings: Sequence[Naming] = ({},)
+    stored_fused: Sequence[str] = ()  # What a checkpoint already holds as one module.
+    layer_kinds: Callable[[ModelConfig], list[str]] | None = None  # Where these give the count.
+    outside_layers: Callable[[ModelConfig], Iterator[Linear]] | None = None
+
+    def linears(self, config: ModelConfig) -> Iterator[Linear]:
+        if self.layer_kinds:
+            config = config.updated({"num_hidden_layers": len(self.layer_kinds(config))})
+        for block in self.blocks:
+            for index in range(config.layers(USUAL_LAYERS)):
+                for linear in block(config, index):
+                    if linear.name in self.stored_fused:
+                        linear = replace(linear, parts={linear.name: sum(linear.parts.values())})
+                    yield linear.under(f"model.layers.{index}")
+        if self.outside_layers:
+            yield from self.outside_layers(config)
+        yield config.head("lm_head", config.size("vocab_size"), config.hidden)
+
+    def names(self, name: str) -> list[str]:
+        return [renamed(name, naming) for naming in self.namings]
+
+
+def renamed(name: str, naming: Naming) -> str:
+    for pattern, replacement in naming.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 _LLAMA_2_7B = {
@@ -92,123 +59,114 @@ _LLAMA_2_7B = {
 }
 _MISTRAL_7B = {**_LLAMA_2_7B, "intermediate_size": 14336, "num_key_value_heads": 8}
 _GEMMA_3 = {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208}
+_HEADS_OF_128, _HEADS_OF_256 = {"head_dim": 128}, {"head_dim": 256}
+_QWEN2_BIAS = {"qkv_bias": True, "o_bias": False}
+
+NUMBERED_WEIGHTS = {
+    rf"(\.experts\.\d+\.){name}": rf"\1{numbered}"
+    for name, numbered in {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}.items()
+}
+_MIXTRAL_NAMES = {r"\.mlp\.(?=(shared_)?experts)": ".block_sparse_moe.", **NUMBERED_WEIGHTS}
+_ONE_SHARED_EXPERT = {"shared_experts": "shared_expert"}
+_MIXER = {r"\.(self_attn|mlp)\.": ".mixer."}
+_DEEPSEEK_V4_NAMES = {
+    r"^model\.": "",
+    "^lm_head": "head",
+    r"\.self_attn\.(compressor\.)?": ".attn.",
+    r"\.mlp\.": ".ffn.",
+    r"([qo])_([ab])_proj": r"w\1_\2",
+    "kv_proj": "wkv",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    r"\.up_proj": ".w3",
+}
+_MINIMAX_M3_LOADED_NAMES = {
+    r"(mlp\.|shared_experts\.)(gate|up)_proj": r"\1gate_up_proj",
+    r"index_([qk])_proj": r"indexer.\1_proj",
+}
+
+_DEEPSEEK = Architecture((attention.latent, feed_forward.deepseek_moe))
+_MIXTRAL = Architecture((attention.plain, feed_forward.mixtral_moe), namings=(_MIXTRAL_NAMES, {}))
+_QWEN_MOE = Architecture((attention.plain, feed_forward.qwen_moe), namings=(_ONE_SHARED_EXPERT,))
+_QWEN_HYBRID_MOE = replace(
+    _QWEN_MOE, blocks=(attention.gated_delta_hybrid, feed_forward.qwen_moe), defaults=_HEADS_OF_256
+)
+# Its first configs do not nest the language model, though transformers does.
+_QWEN2_VL = Architecture(defaults=_QWEN2_BIAS, namings=({}, {r"^model\.": "model.language_model."}))
+_MINIMAX_M3 = Architecture(
+    (families.minimax_m3_attention, families.minimax_m3_moe),
+    _HEADS_OF_128,
+    namings=(_MIXTRAL_NAMES, _MINIMAX_M3_LOADED_NAMES),
+)
 
 ARCHITECTURES = {
-    "deepseek_v2": Architecture(_latent_attention, _deepseek_moe),
-    "deepseek_v3": Architecture(_latent_attention, _deepseek_moe),
-    "deepseek_v32": Architecture(_latent_attention, _deepseek_moe),
-    "gemma": Architecture(head_dim=256),
-    "gemma2": Architecture(head_dim=256),
-    "gemma3_text": Architecture(head_dim=256, nested_defaults=_GEMMA_3),
-    "glm4": Architecture(head_dim=128),
-    "glm4_moe": Architecture(feed_forward=_deepseek_moe),
-    "glm4_moe_lite": Architecture(_latent_attention, _deepseek_moe),
-    "gpt_oss": Architecture(feed_forward=_mixtral_moe, head_dim=64),
-    "kimi_k2": Architecture(_latent_attention, _deepseek_moe),
+    "deepseek_v2": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK,
+    "deepseek_v4": Architecture(
+        (attention.compressed, feed_forward.deepseek_moe), namings=(_DEEPSEEK_V4_NAMES, {})
+    ),
+    "gemma": Architecture(defaults=_HEADS_OF_256),
+    "gemma2": Architecture(defaults=_HEADS_OF_256),
+    "gemma3_text": Architecture(defaults=_HEADS_OF_256, nested_defaults=_GEMMA_3),
+    "gemma4_text": Architecture(
+        (families.gemma4_attention, families.gemma4_feed_forward),
+        {**_HEADS_OF_256, "hidden_size_per_layer_input": 256},
+        outside_layers=families.gemma4_layer_inputs,
+    ),
+    "glm4": Architecture(
+        defaults={**_HEADS_OF_128, "attention_bias": True, "o_bias": False},
+        stored_fused=("gate_up_proj",),
+    ),
+    "glm4_moe": Architecture((attention.plain, feed_forward.deepseek_moe), {"o_bias": False}),
+    "glm4_moe_lite": _DEEPSEEK,
+    "glm_moe_dsa": _DEEPSEEK,
+    "gpt_oss": Architecture(
+        _MIXTRAL.blocks, {"head_dim": 64, "attention_bias": True, "expert_bias": True}
+    ),
+    "kimi_k2": _DEEPSEEK,
     "llama": Architecture(nested_defaults=_LLAMA_2_7B),
-    "llama4_text": Architecture(feed_forward=_llama4_moe, head_dim=128),
-    "minimax_m2": Architecture(feed_forward=_mixtral_moe, head_dim=128),
+    "llama4_text": Architecture(
+        (attention.plain, feed_forward.llama4_moe),
+        _HEADS_OF_128,
+        namings=({r"\.mlp\.": ".feed_forward.", **_ONE_SHARED_EXPERT},),
+    ),
+    "minimax_m2": replace(_MIXTRAL, defaults=_HEADS_OF_128),
+    "minimax_m3": _MINIMAX_M3,
+    "minimax_m3_vl_text": _MINIMAX_M3,
     "ministral": Architecture(),
-    "ministral3": Architecture(head_dim=128),
+    "ministral3": Architecture(defaults=_HEADS_OF_128),
     "mistral": Architecture(nested_defaults=_MISTRAL_7B),
-    "mistral4": Architecture(_latent_attention, _deepseek_moe),
-    "mixtral": Architecture(feed_forward=_mixtral_moe),
-    "phi3": Architecture(),
-    "qwen2": Architecture(),
-    "qwen2_5_vl": Architecture(),
-    "qwen2_moe": Architecture(feed_forward=_qwen_moe),
-    "qwen2_vl": Architecture(),
-    "qwen3": Architecture(head_dim=128),
-    "qwen3_5_moe_text": Architecture(_hybrid_attention, _qwen_moe, head_dim=256),
-    "qwen3_5_text": Architecture(_hybrid_attention, head_dim=256),
-    "qwen3_moe": Architecture(feed_forward=_qwen_moe),
-    "qwen3_next": Architecture(_hybrid_attention, _qwen_moe, head_dim=256),
-    "qwen3_vl_moe_text": Architecture(feed_forward=_qwen_moe),
-    "qwen3_vl_text": Architecture(head_dim=128),
+    "mistral4": _DEEPSEEK,
+    "mixtral": _MIXTRAL,
+    "nemotron_h": Architecture(
+        (families.nemotron_mixer,),
+        _HEADS_OF_128,
+        namings=({**_MIXER, r"^model\.": "backbone."}, _MIXER),
+        layer_kinds=families.nemotron_layer_kinds,
+    ),
+    "phi3": Architecture(stored_fused=("qkv_proj", "gate_up_proj")),
+    "qwen2": Architecture(defaults=_QWEN2_BIAS),
+    "qwen2_5_vl": _QWEN2_VL,
+    "qwen2_moe": replace(_QWEN_MOE, defaults=_QWEN2_BIAS),
+    "qwen2_vl": _QWEN2_VL,
+    "qwen3": Architecture(defaults=_HEADS_OF_128),
+    "qwen3_5_moe_text": _QWEN_HYBRID_MOE,
+    "qwen3_5_text": Architecture((attention.gated_delta_hybrid, feed_forward.dense), _HEADS_OF_256),
+    "qwen3_moe": _QWEN_MOE,
+    "qwen3_next": replace(_QWEN_HYBRID_MOE, stored_fused=("in_proj_qkvz", "in_proj_ba")),
+    "qwen3_vl_moe_text": _QWEN_MOE,
+    "qwen3_vl_text": Architecture(defaults=_HEADS_OF_128),
 }
-_BY_PLAIN_NAME = {
-    name.removesuffix("_text").replace("_", ""): architecture
-    for name, architecture in ARCHITECTURES.items()
-}
 
 
-def model_shapes(checkpoint: Checkpoint, tp: int, ep: int) -> list[LayerShape]:
-    """Each kind of layer once, if any of the model's layers has it in NVFP4."""
-    if tp < 1 or ep < 1 or (tp % ep and ep % tp):
-        raise InputError(f"tp={tp} and ep={ep} must be positive, and one must divide the other")
-    try:
-        architecture = _architecture(checkpoint.text_config)
-        if ep > 1 and architecture.feed_forward is _dense:
-            raise InputError(f"ep={ep}, but this model has no experts")
-        defaults = architecture.nested_defaults if checkpoint.is_nested else {}
-        config = {"head_dim": architecture.head_dim, **defaults, **checkpoint.text_config}
-        quantized = QuantizedModules(checkpoint.quantization)
-        formats = {scheme.weights for scheme in quantized.schemes}
-        if formats and NVFP4 not in formats:
-            logging.getLogger(__name__).warning("This checkpoint holds no NVFP4.")
-        shapes = list(dict.fromkeys(_shapes(architecture, Model(config, tp, ep), quantized)))
-        if not shapes:
-            raise InputError("the quantisation config leaves no layer in NVFP4")
-    except InputError as error:
-        raise InputError(f"{checkpoint.source}: {error}") from error
-    return shapes
+def _plain_name(name: str) -> str:
+    return name.removesuffix("ForCausalLM").removesuffix("_text").replace("_", "").lower()
 
 
-def _architecture(config: Mapping[str, object]) -> Architecture:
-    """By model_type, or failing that by class name: "qwen2_moe" is "Qwen2MoeForCausalLM"."""
-    classes = config.get("architectures")
-    name = config.get("model_type") or (isinstance(classes, list) and classes and classes[0])
-    if not isinstance(name, str):
-        raise InputError("the config has no model_type")
-    plain_name = name.removesuffix("ForCausalLM").removesuffix("_text").replace("_", "").lower()
-    if plain_name not in _BY_PLAIN_NAME:
-        raise InputError(
-            f"unknown architecture {name[:60]!r}; list its shapes in a CSV with columns n and k"
-        )
-    return _BY_PLAIN_NAME[plain_name]
+_BY_PLAIN_NAME = {_plain_name(name): known for name, known in ARCHITECTURES.items()}
 
 
-def _shapes(
-    architecture: Architecture, model: Model, quantized: QuantizedModules
-) -> Iterator[LayerShape]:
-    layers = model.size("num_hidden_layers", USUAL_LAYERS)
-    if layers > MAX_LAYERS:
-        raise InputError(f"num_hidden_layers is {layers}, above the limit of {MAX_LAYERS}")
-    found: set[str] = set()
-    for block in (architecture.attention, architecture.feed_forward):
-        for index in range(layers):
-            for linear in block(model, index):
-                if linear.label_prefix + linear.name not in found:
-                    shapes = _quantized_shapes(linear, f"model.layers.{index}", quantized)
-                    found.update(shape.layer for shape in shapes)
-                    yield from shapes
-    if _includes(quantized, ["lm_head"]):
-        # TensorRT-LLM pads the vocabulary until the ranks divide it.
-        yield LayerShape("lm_head", -(-model.size("vocab_size") // model.tp), model.hidden)
-
-
-def _quantized_shapes(linear: Linear, layer: str, quantized: QuantizedModules) -> list[LayerShape]:
-    def is_quantized(part: str) -> bool:
-        names = {part, linear.name, linear.aliases.get(part, part)}
-        return _includes(
-            quantized, [f"{layer}.{at}.{name}" for at in linear.parents for name in names]
-        )
-
-    parts = {part: n for part, n in linear.parts.items() if is_quantized(part)}
-    # Modules can be fused only if all of them are in the same format.
-    if len(parts) == len(linear.parts):
-        parts = {linear.name: sum(parts.values())}
-    return [
-        LayerShape(linear.label_prefix + name, n, linear.k, linear.experts, linear.rows_per_token)
-        for name, n in parts.items()
-    ]
-
-
-def _includes(quantized: QuantizedModules, names: list[str]) -> bool:
-    names += [f"language_model.{name}" for name in names] + [
-        name.replace("model.", "model.language_model.", 1) for name in names
-    ]
-    if not any(scheme.weights == NVFP4 for scheme in quantized.schemes):
-        return not quantized.is_excluded(*names)
-    scheme = quantized.scheme(*names)
-    return scheme is not None and scheme.weights == NVFP4
+def known_architecture(names: Sequence[str]) -> Architecture | None:
+    """By model_type or by class name: "qwen2_moe" is "Qwen2MoeForCausalLM"."""
+    return next(filter(None, (_BY_PLAIN_NAME.get(_plain_name(name)) for name in names)), None)

@@ -19,9 +19,24 @@ _FILE_SUFFIXES = {".json", ".csv", ".tsv", ".txt"}
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     source: str  # As the user named it.
+    config: dict[str, Any]
     text_config: dict[str, Any]
-    is_nested: bool  # The language model is one part of a multimodal one.
     quantization: dict[str, Any]  # Empty if the checkpoint is not quantised.
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether the language model is one part of a multimodal one."""
+        return self.text_config is not self.config
+
+    @property
+    def architectures(self) -> list[str]:
+        """The language model's model_type, else the whole model's; then its class names."""
+        classes = self.text_config.get("architectures")
+        model_type = self.text_config.get("model_type") or self.config.get("model_type")
+        names = [model_type, *(classes if isinstance(classes, list) else ())]
+        if not (known := [name for name in names if isinstance(name, str)]):
+            raise InputError("the config has no model_type")
+        return known
 
 
 def is_hub_name(source: str) -> bool:
@@ -37,12 +52,13 @@ def read_checkpoint(source: str) -> Checkpoint:
     config = _as_object(read_json(path), str(path))
     text_config = _as_object(config.get("text_config") or config, f"{path}: text_config")
     quantization = config.get("quantization_config") or text_config.get("quantization_config")
-    modelopt_path = path.with_name(MODELOPT_CONFIG)
-    if path.name == CONFIG and modelopt_path.exists():
+    # In a folder of many models' files, both have the model's name in front.
+    modelopt_path = path.with_name(path.name.removesuffix(CONFIG) + MODELOPT_CONFIG)
+    if path.name.endswith(CONFIG) and modelopt_path.exists():
         modelopt = _as_object(read_json(modelopt_path), str(modelopt_path))
         quantization = modelopt.get("quantization", modelopt)
     quantization = _as_object(quantization or {}, f"{source}: the quantisation config")
-    return Checkpoint(source, text_config, text_config is not config, quantization)
+    return Checkpoint(source, config, text_config, quantization)
 
 
 def _download(name: str) -> Path:

@@ -1,9 +1,10 @@
 """The shape of one layer's GEMM, and a CSV of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune_model.files.csv_rows import Row, read_rows
+from autotune_model.shapes.padding import round_up
 from autotune_model.tactics.errors import InputError
 
 SCALE_BLOCK = 16  # Elements along K that share one NVFP4 scale.
@@ -18,6 +19,7 @@ class LayerShape:
     k: int  # Input features on one rank.
     experts: int | None = None  # On one rank. None for a dense layer.
     rows_per_token: int = 1  # The most experts on one rank that a token can be sent to.
+    has_bias: bool = False
 
     def __post_init__(self) -> None:
         sizes = {"n": self.n, "k": self.k, "experts": self.experts}
@@ -28,6 +30,12 @@ class LayerShape:
             raise InputError(
                 f"{self.layer} has k={self.k}, but NVFP4 needs a multiple of {SCALE_BLOCK}"
             )
+
+    def padded(self, multiple: int) -> "LayerShape":
+        """Only a dense layer's two sizes are padded each by itself."""
+        if self.experts:
+            return self
+        return replace(self, n=round_up(self.n, multiple), k=round_up(self.k, multiple))
 
 
 def read_shapes_csv(path: Path) -> list[LayerShape]:

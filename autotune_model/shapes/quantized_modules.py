@@ -14,7 +14,7 @@ LINEAR_CLASSES = ("Linear", "Module")
 
 _EXCLUSION_KEYS = ("exclude_modules", "ignore", "modules_to_not_convert", "ignored_layers")
 # ModelOpt's algorithms and compressed-tensors' presets. W4A8_NVFP4_FP8 has blocks of 32.
-_NVFP4_NAMES = {NVFP4, "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4", "NVFP4A16"}
+_NVFP4_NAMES = {NVFP4, "NVFP4_AWQ", "NVFP4_SVD", "W4A16_NVFP4", "NVFP4A16", "MODELOPT_FP4"}
 _EIGHT_BIT_NAME = re.compile(r"(FBGEMM_|MX)?FP8.*|INT8.*|W8A.*|UNQUANTIZED")
 
 
@@ -26,7 +26,8 @@ class Scheme:
 
     @property
     def has_eight_bits(self) -> bool:
-        return bool(_EIGHT_BIT_NAME.fullmatch(self.weights))
+        stated = self.settings.get("bits") == 8 or self.settings.get("load_in_8bit")
+        return bool(stated or _EIGHT_BIT_NAME.fullmatch(self.weights))
 
 
 class QuantizedModules:
@@ -35,9 +36,9 @@ class QuantizedModules:
     def __init__(self, quantization: Mapping[str, Any]) -> None:
         method = str(quantization.get("quant_method") or "")
         # ModelOpt also writes config groups, but with its own wildcards and only as a summary.
-        self.is_compressed_tensors = "config_groups" in quantization and not (
-            method.startswith("modelopt") or quantization.get("quant_algo")
-        )
+        is_modelopt = method.startswith("modelopt") or quantization.get("quant_algo")
+        has_groups = method == "compressed-tensors" or "config_groups" in quantization
+        self.is_compressed_tensors = has_groups and not is_modelopt
         patterns = CompressedTensorsPatterns if self.is_compressed_tensors else ModelOptPatterns
         keys = ("ignore",) if self.is_compressed_tensors else _EXCLUSION_KEYS
         try:

@@ -59,7 +59,7 @@ def run(args: Namespace) -> Report:
 
 
 def _fill(draft: Path, args: Namespace) -> Report:
-    shapes = load_shapes(args.model, args.tp, args.ep)
+    shapes = load_shapes(args.model, args.tp, args.ep, host="trtllm")
     dense = list(dict.fromkeys((shape.n, shape.k) for shape in shapes if shape.experts is None))
     # The host serves M from the bucket at or below it, and never looks up any other size.
     top_bucket = 1 << args.max_tokens.bit_length() - 1

@@ -1,10 +1,8 @@
 import json
-from collections import Counter
 
 import pytest
 
 from autotune_model.shapes import LayerShape, load_shapes
-from autotune_model.shapes.architectures import ARCHITECTURES
 from autotune_model.tactics.errors import InputError
 from benchmarks.harness.startup_inputs import DEEPSEEK_V3
 from tests.command_line import error_of, json_of
@@ -20,123 +18,6 @@ LLAMA_8B = {
 }
 MIXTRAL = {**LLAMA_8B, "model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
 ATTENTION, MLP = {"qkv_proj", "o_proj"}, {"gate_up_proj", "down_proj"}
-
-
-@pytest.fixture
-def shapes_of(tmp_path):
-    def shapes_of(config, **split):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        shapes = load_shapes(tmp_path, **split)
-        return {s.layer: (s.n, s.k, s.experts) if s.experts else (s.n, s.k) for s in shapes}
-
-    return shapes_of
-
-
-# What hosts stack into one GEMM, and the routers and gates that stay in 16 bits.
-FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-    "in_proj_ba": ("in_proj_b", "in_proj_a"),
-}
-NEVER_QUANTISED = {"gate", "router", "shared_expert_gate", "weights_proj"}
-
-
-def gemms_of(model):
-    """The (n, k) or (n, k, experts) of each kind of layer, read off the modules' weights."""
-    import torch
-
-    found = set()
-    for path, module in model.named_modules():
-        sizes = {
-            name: tuple(child.weight.shape)
-            for name, child in module.named_children()
-            if isinstance(child, torch.nn.Linear) and name not in NEVER_QUANTISED
-        }
-        for name, parts in FUSED.items():
-            if all(part in sizes for part in parts):
-                stacked = [sizes.pop(part) for part in parts]
-                sizes[name] = (sum(n for n, _ in stacked), stacked[0][1])
-        if path.endswith(".experts"):
-            is_transposed = model.config.model_type in ("llama4_text", "gpt_oss")
-            for name in ("gate_up_proj", "down_proj"):
-                experts, n, k = getattr(module, name).shape
-                sizes[name] = (k, n, experts) if is_transposed else (n, k, experts)
-        found |= {("shared" in path, name, size) for name, size in sizes.items()}
-    return Counter(size for _, _, size in found)
-
-
-# Kimi K2 is DeepSeek V3 under another name, and Ministral needs a head_dim.
-NO_DEFAULT_MODEL = {"kimi_k2", "ministral"}
-# Sizes that differ from each other, so that reading the wrong key cannot pass.
-ODD_SIZES = {
-    "num_hidden_layers": 4,
-    "hidden_size": 1536,
-    "num_attention_heads": 24,
-    "moe_intermediate_size": 352,
-    "shared_expert_intermediate_size": 880,
-    "n_shared_experts": 3,
-}
-
-
-@pytest.mark.parametrize(
-    ("model_type", "changes"),
-    [
-        *(
-            (name, {})
-            for name in ARCHITECTURES
-            if "_vl" not in name and name not in NO_DEFAULT_MODEL
-        ),
-        ("ministral", {"head_dim": 128}),
-        ("llama", {"head_dim": 96, "num_key_value_heads": 2}),
-        ("deepseek_v2", {"q_lora_rank": None, "first_k_dense_replace": 1}),
-        ("qwen2_moe", {"mlp_only_layers": [2]}),
-        ("qwen3_moe", {"decoder_sparse_step": 2, "head_dim": 128}),
-        ("llama4_text", {"interleave_moe_layer_step": 2}),
-    ],
-    ids=str,
-)
-def test_shapes_are_those_of_the_transformers_model(shapes_of, model_type, changes):
-    import torch
-    import transformers
-
-    defaults = transformers.AutoConfig.for_model(model_type)
-    sizes = {key: value for key, value in ODD_SIZES.items() if hasattr(defaults, key)}
-    is_latent = hasattr(defaults, "kv_lora_rank")
-    sizes["num_key_value_heads"] = 24 if is_latent else 4
-    config = transformers.AutoConfig.for_model(model_type, **sizes | changes)
-    family = type(config).__name__.removesuffix("Config").removesuffix("Text")
-    with torch.device("meta"):
-        model = getattr(transformers, f"{family}ForCausalLM")(config)
-    assert Counter(shapes_of(config.to_dict()).values()) == gemms_of(model)
-
-
-@pytest.mark.parametrize(
-    "model_type", ["gemma3", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
-)
-def test_a_multimodal_model_gives_its_language_models_shapes(shapes_of, model_type):
-    import torch
-    from transformers import AutoConfig, AutoModel
-
-    config = AutoConfig.for_model(model_type)
-    config.text_config.num_hidden_layers = 2
-    with torch.device("meta"):
-        model = AutoModel.from_config(config.text_config)
-    shapes = shapes_of(config.to_dict())
-    assert shapes.pop("lm_head") == (config.text_config.vocab_size, config.text_config.hidden_size)
-    assert Counter(shapes.values()) == gemms_of(model)
-
-
-@pytest.mark.parametrize(
-    "model_type", [name for name, known in ARCHITECTURES.items() if known.nested_defaults]
-)
-def test_what_a_nested_config_leaves_out_is_what_transformers_fills_in(shapes_of, model_type):
-    from transformers import AutoConfig
-
-    given = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 2}
-    sparse = {"text_config": {"model_type": model_type, **given}}
-    assert shapes_of(sparse) == shapes_of(AutoConfig.for_model(model_type, **given).to_dict())
 
 
 def test_llama_8b_on_one_rank(shapes_of):
@@ -183,6 +64,46 @@ def test_data_parallel_attention_leaves_each_rank_whole_experts(shapes_of, tp):
     }
 
 
+GLM_AIR = {
+    **MIXTRAL,
+    "model_type": "glm4_moe",
+    "intermediate_size": 10944,
+    "moe_intermediate_size": 1408,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "vocab_size": 151553,
+}
+
+
+def test_an_mlp_is_split_over_fewer_ranks_where_tensorrt_llm_does_so(shapes_of):
+    shapes = shapes_of(GLM_AIR, tp=8, ep=8)
+    assert (shapes["gate_up_proj"], shapes["down_proj"]) == ((5472, 4096), (4096, 2736))
+    assert shapes["shared_experts.down_proj"] == (4096, 176)
+
+
+@pytest.mark.parametrize(
+    ("host", "dense_k", "expert_shape", "vocabulary"),
+    [
+        (None, 2736, (2880, 176, 8), 18945),
+        ("trtllm", 2752, (2880, 192, 8), 18976),
+        ("vllm", 2752, (3072, 192, 8), 18976),
+    ],
+)
+def test_shapes_are_padded_as_the_host_pads_them(
+    shapes_of, host, dense_k, expert_shape, vocabulary
+):
+    shapes = shapes_of({**GLM_AIR, "hidden_size": 2880, "head_dim": 128}, tp=8, host=host)
+    assert shapes["down_proj"] == (2880, dense_k)
+    assert shapes["experts.down_proj"] == expert_shape
+    assert shapes["experts.gate_up_proj"] == (2 * expert_shape[1], expert_shape[0], 8)
+    assert shapes["lm_head"] == (vocabulary, 2880)
+
+
+def test_experts_whose_share_cuts_a_scale_block_are_always_padded(shapes_of):
+    shapes = shapes_of({**MIXTRAL, "intermediate_size": 2880}, tp=8)
+    assert shapes["experts.down_proj"] == (4096, 384, 8)
+
+
 def test_the_class_name_stands_in_for_a_missing_model_type(shapes_of):
     config = {**MIXTRAL, "model_type": None, "architectures": ["MixtralForCausalLM"]}
     assert shapes_of(config) == shapes_of(MIXTRAL)
@@ -201,7 +122,7 @@ FP8_GROUP = {"weights": {"num_bits": 8, "type": "float"}}
         ({"ignore": [f"model.layers.{i}.mlp" for i in range(32)]}, ATTENTION | {"lm_head"}),
         ({"ignore": ["re:.*lm_head", "re:.*mlp.gate$", "re:.*self_attn"]}, MLP),
         ({"ignore": ["lm_head", "mlp.gate", "*block_sparse_moe.gate*"]}, ATTENTION | MLP),
-        ({"ignore": ["language_model.lm_head", "model.language_model.*.mlp.*"]}, ATTENTION),
+        ({"ignore": ["lm_head", "*.gate_up_proj"]}, ATTENTION | {"down_proj"}),
         ({"modules_to_not_convert": ["lm_head", "mlp", "k_proj"]}, {"q_proj", "v_proj", "o_proj"}),
         (
             {
@@ -232,6 +153,48 @@ def test_only_quantised_layers_are_listed(shapes_of, quantization, layers):
     assert set(shapes_of({**LLAMA_8B, "quantization_config": quantization})) == layers
 
 
+@pytest.mark.parametrize(
+    ("config", "ignore", "left_out"),
+    [
+        (LLAMA_8B, ["lm_head", "down_proj", "*.o_proj", "model.layers.0.mlp"], {"lm_head"}),
+        (LLAMA_8B, ["re:.*self_attn$", "re:.*qkv_proj", "re:.*(feed_forward|language)"], set()),
+        (LLAMA_8B, ["re:.*self_attn", "re:mlp"], ATTENTION),
+        ({**LLAMA_8B, "model_type": "phi3"}, ["re:.*qkv_proj", "re:.*gate_proj"], {"qkv_proj"}),
+        ({"text_config": LLAMA_8B}, ["re:model.language_model.*mlp"], MLP),
+        ({"text_config": LLAMA_8B}, ["re:language_model.*mlp"], MLP),
+        (MIXTRAL, ["re:.*w2", r"re:.*experts\.0\."], {"experts.down_proj"}),
+    ],
+)
+def test_compressed_tensors_lists_name_the_architectures_own_modules(
+    shapes_of, config, ignore, left_out
+):
+    groups = {"group_0": {**NVFP4_GROUP, "targets": ["Linear"]}}
+    quantized = {**config, "quantization_config": {"config_groups": groups, "ignore": ignore}}
+    assert set(shapes_of(quantized)) == set(shapes_of(config)) - left_out
+
+
+def groups_of(**weights):
+    return {"config_groups": {"group_0": {"weights": weights, "targets": ["Linear"]}}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "quantization", "name"),
+    [
+        ({}, {"quant_method": "mxfp4"}, "MXFP4"),
+        ({}, {"quant_method": "awq", "bits": 4}, "AWQ"),
+        ({}, {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "BITSANDBYTES"),
+        ({}, {"quant_algo": "W4A8_MXFP4_FP8"}, "W4A8_MXFP4_FP8"),
+        ({}, {"quant_algo": "NVFP4", "group_size": 32}, "FP4 in blocks of 32"),
+        ({}, groups_of(num_bits=4, type="int", group_size=16), "INT4"),
+        ({}, groups_of(num_bits=4, type="float", group_size=32), "MXFP4"),
+        ({"expert_dtype": "fp4"}, {"quant_method": "fp8"}, "MXFP4"),
+    ],
+)
+def test_another_4_bit_format_is_refused_by_name(shapes_of, changes, quantization, name):
+    with pytest.raises(InputError, match=f"its weights are {name}, not NVFP4"):
+        shapes_of({**LLAMA_8B, **changes, "quantization_config": quantization})
+
+
 def test_modelopts_file_beside_the_config_is_read(shapes_of, tmp_path):
     excluded = ["lm_head", "*.self_attn", "*.w2"]
     modelopt = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": excluded}}
@@ -239,16 +202,17 @@ def test_modelopts_file_beside_the_config_is_read(shapes_of, tmp_path):
     assert set(shapes_of(MIXTRAL)) == {"experts.gate_up_proj"}
 
 
-def test_a_checkpoint_in_another_format_is_read_with_a_warning(shapes_of, caplog):
-    fp8 = {**LLAMA_8B, "quantization_config": {"quant_method": "fp8"}}
-    assert shapes_of(fp8) == shapes_of(LLAMA_8B)
+@pytest.mark.parametrize("settings", [{"quant_method": "fp8"}, {"quant_method": "gptq", "bits": 8}])
+def test_a_checkpoint_in_eight_bits_is_read_with_a_warning(shapes_of, caplog, settings):
+    assert shapes_of({**LLAMA_8B, "quantization_config": settings}) == shapes_of(LLAMA_8B)
     assert "holds no NVFP4" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("config", "split", "reason"),
     [
-        ({**LLAMA_8B, "model_type": "mamba"}, {}, "unknown architecture 'mamba'"),
+        ({**LLAMA_8B, "attention_bias": "false"}, {}, "not true or false"),
+        (LLAMA_8B, {"host": "other"}, "choose from trtllm, vllm"),
         ({"hidden_size": 64}, {}, "no model_type"),
         ([], {}, "not a JSON object"),
         ({**LLAMA_8B, "hidden_size": None}, {}, "no hidden_size"),
@@ -294,6 +258,12 @@ def test_the_command_names_experts_only_for_grouped_layers(tmp_path):
     assert (grouped["n"], grouped["k"], grouped["experts"]) == (14336, 4096, 4)
     dense, _, grouped, *_ = json_of("shapes", path, "--max-tokens", 4)
     assert (dense["buckets"], grouped["buckets"]) == ([1, 2, 4], [1, 2, 4, 8])
+
+
+def test_the_command_shows_a_bias_where_there_is_one(tmp_path):
+    path = tmp_path / "qwen.json"
+    path.write_text(json.dumps({**LLAMA_8B, "model_type": "qwen2"}))
+    assert [row["layer"] for row in json_of("shapes", path) if "bias" in row] == ["qkv_proj"]
 
 
 def test_a_csv_lists_shapes_once_each(tmp_path):
