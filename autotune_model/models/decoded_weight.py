@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_READ_ONLY = "The weight of an NVFP4Linear cannot be changed in place"
 _aten = torch.ops.aten
 _SCALING_EXPONENTS = {_aten.mul_.Tensor: 1, _aten.div_.Tensor: -1}  # RWKV does this for inference.
 
@@ -45,9 +46,12 @@ class DecodedWeight(Tensor):
             given = args[position] if position < len(args) else kwargs.get(argument.name)
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(given)):
-                raise RuntimeError("The weight of an NVFP4Linear cannot be changed in place")
+                raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
         return op(*args, **kwargs)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(_READ_ONLY)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.layer.decode())

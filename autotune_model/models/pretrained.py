@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,17 @@ from autotune_model.files.atomic import DRAFT_PREFIX
 from autotune_model.models.conversion import finish, swap_in
 from autotune_model.models.experts import NVFP4Experts, is_experts
 from autotune_model.models.linear_layer import NVFP4Linear
+from autotune_model.models.model_config import check_runnable, config_and_class
 from autotune_model.models.originals import hand_over
 from autotune_model.models.quantized_module import Activations, QuantizedModule, check_activations
 from autotune_model.models.quantizer import NVFP4Config, attach_quantizer
 from autotune_model.models.stored_model import StoredModel
 from autotune_model.models.survey import names_by_module, shared_inputs
 from autotune_model.shapes.checkpoint import CONFIG, MODELOPT_CONFIG, is_hub_name, read_checkpoint
-from autotune_model.shapes.quantized_modules import NVFP4, QuantizedModules
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.settings import expand_home
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_FOLDED_TRANSFORMS = ("weight_input", "weight_output")  # The others act at run time.
 
 
 def load_pretrained(
@@ -47,13 +45,18 @@ def load_pretrained(
     check_activations(activations)
     if "device_map" in options:
         raise InputError("load_pretrained puts a model on one device: pass device, not device_map")
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.empty(0, device=device).device  # A missing GPU fails here, not after loading.
     source = os.fspath(folder)
-    check_runnable(source, read_checkpoint(source).quantization)
+    checkpoint = read_checkpoint(source)
+    check_runnable(checkpoint)
     if is_hub_name(source):
         source = snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.py"])
     path = expand_home(source)
-    config, model_class = config_and_class(path, options.get("trust_remote_code", False))
+    config, model_class = config_and_class(
+        checkpoint, path if options.get("trust_remote_code") else None
+    )
     try:
         model, loading = model_class.from_pretrained(
             path,
@@ -95,35 +98,6 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         vars(model.config).pop("quantization_config", None)  # Other models may share the config.
-
-
-def check_runnable(source: str, quantization: Mapping[str, Any]) -> None:
-    formats = {scheme.weights for scheme in QuantizedModules(quantization).schemes}
-    if others := sorted(formats - {NVFP4, "UNQUANTIZED"}):
-        raise InputError(
-            f"{source} holds {' and '.join(others)} weights, and only NVFP4 can be run"
-        )
-    if NVFP4 not in formats:
-        raise InputError(f"{source} is not NVFP4. Load it with transformers, and convert() it")
-    transforms = (quantization.get("transform_config") or {}).get("config_groups") or {}
-    for name, transform in transforms.items():
-        if any(
-            each.get("location") not in _FOLDED_TRANSFORMS for each in transform.get("apply", ())
-        ):
-            raise InputError(
-                f"{source} needs the transform {name} at run time, and none is applied"
-            )
-
-
-def config_and_class(source: Path | str, trust_remote_code: bool = False) -> tuple[Any, Any]:
-    """The config without its quantisation, and what builds the model that it was saved from."""
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-    for each in config, config.get_text_config(decoder=True):
-        vars(each).pop("quantization_config", None)
-    name = (config.architectures or [""])[0]
-    is_remote = not type(config).__module__.startswith("transformers.")
-    model_class = None if is_remote else getattr(transformers, name, None)
-    return config, model_class or transformers.AutoModelForCausalLM
 
 
 def _load_modules(

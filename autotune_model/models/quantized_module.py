@@ -47,6 +47,13 @@ class QuantizedModule(nn.Module):
         else:
             self.register_buffer(name, value, persistent=False)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_buffers", ()):
+            super().__setattr__(name, value.data if isinstance(value, nn.Parameter) else value)
+            self.refresh()
+        else:
+            super().__setattr__(name, value)
+
     def _apply(self: _Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Module:
         """``model.half()`` must not round the global scales, nor overflow them."""
         before = dict(self._buffers)

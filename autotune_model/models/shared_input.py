@@ -30,6 +30,12 @@ class Columns(Tensor):
     def reshape(self, *shape: Any, **named: Any) -> Tensor:
         return _as_columns(Tensor.reshape(self, *shape, **named))
 
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
 
 class SharedInput:
     """The layers keep their names, hooks and state, as views of one wide layer.
@@ -44,7 +50,7 @@ class SharedInput:
         self.wide: NVFP4Linear | None = None
         self.is_open = False
         # One tuple, so that threads cannot mix one call's input with another's outputs.
-        self.computed: tuple[Tensor, Sequence[Tensor]] | None = None
+        self.computed: tuple[Tensor, list[Tensor | None]] | None = None
         for layer in layers:
             layer.shared_input = self
         parent.register_forward_pre_hook(self.open)
@@ -58,17 +64,16 @@ class SharedInput:
         self.is_open, self.computed = False, None
 
     def output_of(self, layer: NVFP4Linear, x: Tensor) -> Tensor | None:
-        layers = self.layers
-        if layer is layers[0]:
-            outputs = self._compute(x)
-            self.computed = None if outputs is None else (x, outputs)
-            return None if outputs is None else outputs[0]
+        if not self.is_open or layer not in self.layers:  # Such as a shallow copy of one.
+            return None
+        index = self.layers.index(layer)
+        if index == 0:
+            self.computed = x, self._compute(x)
         computed = self.computed
         if computed is None or computed[0] is not x:
             return None
-        if layer is layers[-1]:
-            self.computed = None
-        return computed[1][layers.index(layer)]
+        out, computed[1][index] = computed[1][index], None  # Its taker may change it.
+        return out
 
     def join(self) -> None:
         """Build the wide layer from the layers as they are now, if they can be joined."""
@@ -84,26 +89,28 @@ class SharedInput:
             self.wide = wide
         _point_into(self.wide, self.layers)
 
-    def _compute(self, x: Tensor) -> Sequence[Tensor] | None:
-        wide = self.wide
-        if wide is None or not self.is_open:
-            return None
+    def _compute(self, x: Tensor) -> list[Tensor | None]:
+        """None for each layer, where they run apart."""
+        wide, widths = self.wide, self.widths
+        if wide is None:
+            return [None] * len(widths)
         if is_compiling():  # The compiler reads strided inputs at full speed, and drops the copies.
-            return [
-                part.contiguous() for part in wide.multiply(x).split_with_sizes(self.widths, -1)
-            ]
+            return [part.contiguous() for part in wide.multiply(x).split(widths, -1)]
         tokens, tuned_tokens = x.numel() // wide.in_features, tuning_max_tokens()
         if tuned_tokens is not None and max(tokens, tuned_tokens) > MAX_EAGER_TOKENS:
             for layer in (wide, *self.layers):  # So that other token counts find theirs tuned.
                 layer.multiply(x)
         if tokens > MAX_EAGER_TOKENS:
-            return None
-        parts = wide.multiply(x).split_with_sizes(self.widths, -1)
-        return parts if tokens == 1 else [_as_columns(part) for part in parts]
+            return [None] * len(widths)
+        # Autograd would forbid changing the parts of a tracked split in place.
+        parts = wide.multiply(x).unsafe_split_with_sizes(widths, -1)
+        return list(parts if tokens == 1 else map(_as_columns, parts))
 
     def _can_join(self) -> bool:
         first = self.layers[0]
-        if any(_signature(each)[:3] != _signature(first)[:3] for each in self.layers):
+        buffers = [each for layer in self.layers for each in layer.buffers()]
+        kinds = {(layer.dtype, layer.takes_fp4) for layer in self.layers}
+        if len(kinds) > 1 or len({each.device for each in buffers}) > 1:
             return False  # Half way through a move or a cast.
         # Only the 16-bit GEMM takes an alpha for each feature.
         common = ["pre_quant_scale"] + first.takes_fp4 * ["weight_global_scale", "alpha"]
@@ -136,7 +143,7 @@ def _concatenated(layers: Sequence[NVFP4Linear]) -> NVFP4Linear:
     )
     if not all(torch.equal(layer.weight_alpha, first.weight_alpha) for layer in layers):
         alphas = [layer.weight_alpha.expand(layer.out_features) for layer in layers]
-        wide.weight_alpha = torch.cat(alphas)
+        wide.set_derived("weight_alpha", torch.cat(alphas))
     return wide
 
 
@@ -147,20 +154,20 @@ def _bias_or_zeros(part: LayerTensors, dtype: torch.dtype) -> Tensor:
 def _point_into(wide: NVFP4Linear, layers: Sequence[NVFP4Linear]) -> None:
     start, k = 0, wide.in_features
     for layer in layers:
-        end = start + layer.out_features
-        layer.weight_packed = wide.weight_packed[start:end]
+        end, buffers = start + layer.out_features, layer._buffers  # Assigning would join again.
+        buffers["weight_packed"] = wide.weight_packed[start:end]
         if layer.bias is not None and wide.bias is not None:
-            layer.bias = wide.bias[start:end]
+            buffers["bias"] = wide.bias[start:end]
         if start % nvfp4.TILE_ROWS == 0:  # Any other layer's scales are tiled differently.
-            layer.weight_scale = wide.weight_scale[
+            buffers["weight_scale"] = wide.weight_scale[
                 nvfp4.scale_bytes(start, k) : nvfp4.scale_bytes(end, k)
             ]
         start = end
 
 
 def _signature(layer: NVFP4Linear) -> tuple[object, ...]:
-    buffers = [(name, each.shape, each.dtype) for name, each in layer.named_buffers()]
-    return layer.weight_packed.device, layer.dtype, layer.takes_fp4, buffers
+    buffers = [(name, each.shape, each.dtype, each.device) for name, each in layer.named_buffers()]
+    return layer.dtype, layer.takes_fp4, buffers
 
 
 def _are_equal(one: Tensor | None, other: Tensor | None) -> bool:

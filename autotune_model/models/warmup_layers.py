@@ -1,7 +1,6 @@
 """The GEMMs that a model will call once it is loaded or converted, without loading it."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,16 +9,15 @@ from torch import nn
 from autotune_model.models.checkpoint_names import CheckpointNames
 from autotune_model.models.experts import Layout, is_experts
 from autotune_model.models.linear_layer import takes_fp4
-from autotune_model.models.pretrained import check_runnable, config_and_class
+from autotune_model.models.model_config import check_runnable, config_and_class, unbuildable
 from autotune_model.models.quantized_module import Activations
 from autotune_model.models.shared_input import MAX_EAGER_TOKENS
 from autotune_model.models.stored_model import StoredModel
 from autotune_model.models.survey import names_by_module, shared_inputs, survey
 from autotune_model.runners.nvfp4 import W4A16
 from autotune_model.runners.operands import DTYPE_NAMES
-from autotune_model.shapes.checkpoint import is_hub_name, read_checkpoint
+from autotune_model.shapes.checkpoint import Checkpoint, read_checkpoint
 from autotune_model.shapes.quantized_modules import NVFP4, QuantizedModules
-from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 from autotune_model.tactics.settings import expand_home
@@ -30,16 +28,15 @@ def model_layers(
     source: str, max_tokens: int, dtype_name: str | None = None, activations: Activations = "auto"
 ) -> list[Layer]:
     """``dtype_name`` defaults to the config's. A float model is taken as ``convert`` leaves it."""
-    path = source if is_hub_name(source) else expand_home(source)
-    quantization = read_checkpoint(source).quantization
-    model = _meta_model(path)
+    checkpoint = read_checkpoint(source)
+    model = _meta_model(checkpoint)
     dtype_name = dtype_name or DTYPE_NAMES.get(model.config.dtype, "bfloat16")
     narrow_name = "float16" if dtype_name == "float16" else "bfloat16"
-    formats, stored = QuantizedModules(quantization), None
+    formats, stored = QuantizedModules(checkpoint.quantization), None
     if any(scheme.weights == NVFP4 for scheme in formats.schemes):
-        check_runnable(source, quantization)
+        check_runnable(checkpoint)
         is_calibrated = _quantized_modules(model, formats)
-        if shards := sorted(map(str, Path(path).glob("model*.safetensors"))):
+        if shards := sorted(map(str, expand_home(source).glob("model*.safetensors"))):
             stored = StoredModel(model, shards)
     else:
         is_calibrated = dict.fromkeys(survey(model, (), convert_head=False).chosen, False)
@@ -74,17 +71,13 @@ def model_layers(
     return distinct_layers(layers)
 
 
-def _meta_model(path: Path | str) -> Any:
+def _meta_model(checkpoint: Checkpoint) -> Any:
+    config, model_class = config_and_class(checkpoint)
     try:
-        config, model_class = config_and_class(path)
         with torch.device("meta"):
             return getattr(model_class, "from_config", model_class)(config)
-    except Exception as error:  # Each architecture refuses a config in its own way.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"transformers cannot build {path} ({cause}). For its GEMMs as a server runs them, "
-            "pass --for ops"
-        ) from error
+    except Exception as error:
+        raise unbuildable(checkpoint, str(error)) from error
 
 
 def _quantized_modules(model: Any, formats: QuantizedModules) -> dict[nn.Module, bool]:

@@ -1,5 +1,6 @@
 """What the commands that run kernels share: their flags, and a GPU in a worker process."""
 
+import logging
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from contextlib import closing
 from dataclasses import replace
@@ -20,6 +21,8 @@ from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device, unknown_device_message
 from autotune_model.tuning.warmup import Layer, distinct_layers, layers_of
+
+logger = logging.getLogger(__name__)
 
 
 def add_backends_argument(parser: ArgumentParser) -> None:
@@ -62,8 +65,8 @@ def add_layer_arguments(parser: ArgumentParser) -> None:
         dest="caller",
         choices=("models", "ops"),
         help="what autotune_model.models calls, or the GEMMs as a server fuses and shards them "
-        "(default: models; ops for a CSV, with --tp, --ep or --expert-form, or without "
-        "transformers 5)",
+        "(default: models; ops for a CSV, with --tp, --ep or --expert-form, or for a model "
+        "that cannot be loaded)",
     )
     parser.add_argument(
         "--activations",
@@ -111,7 +114,14 @@ def _is_for_models(args: Namespace) -> bool:
 def _model_layers(args: Namespace) -> list[Layer]:
     from autotune_model.models.warmup_layers import model_layers
 
-    return model_layers(args.model, args.max_tokens, args.output_dtype, args.activations)
+    try:
+        return model_layers(args.model, args.max_tokens, args.output_dtype, args.activations)
+    except InputError as error:
+        if args.caller:
+            raise
+        layers = _op_layers(args)  # Only a server can run such a model.
+        logger.warning("%s. Taking its layers as --for ops does.", str(error).rstrip("."))
+        return layers
 
 
 def _op_layers(args: Namespace) -> list[Layer]:

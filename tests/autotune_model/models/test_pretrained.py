@@ -188,6 +188,13 @@ def test_bad_tensors_are_refused_before_a_layer_is_read(tmp_path, monkeypatch, c
         models.load_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_an_editor_saved_loads(tmp_path, encoding):
+    model, config = saved(tmp_path), tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding, newline="\r\n")
+    assert torch.equal(logits(models.load_pretrained(tmp_path, "cpu")), logits(model))
+
+
 def test_a_shard_that_was_cut_short_is_named(tmp_path):
     saved(tmp_path, max_shard_size="20KB")
     shard = sorted(tmp_path.glob("*.safetensors"))[1]

@@ -107,6 +107,33 @@ def test_a_hook_that_changes_one_layers_input_is_obeyed():
     assert_equals_separate_calls(block)
 
 
+def test_a_new_bias_is_used():
+    block = converted()
+    block.k.bias = nn.Parameter(torch.ones(24).bfloat16())
+    assert widths_called(block) == [288]
+    assert_equals_separate_calls(block)
+
+
+def test_an_output_can_be_changed_copied_and_saved_like_any_tensor():
+    v = converted()(X)[2]
+    assert type(pickle.loads(pickle.dumps(v))) is type(copy.deepcopy(v)) is torch.Tensor
+    v += nn.Parameter(torch.ones(136).bfloat16())
+    assert v.requires_grad
+
+
+def test_a_compiled_parent_runs_one_gemm_and_its_like_share_the_graph():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    for block in converted(), converted():
+        compiled = torch.compile(block, backend=backend, fullgraph=True)
+        torch.testing.assert_close(compiled(X), block(X))
+    assert [code.count("autotune_model.w4a16_gemm") for code in graphs] == [1]
+
+
 def test_copies_casts_and_loads_stay_one_gemm():
     block, other = converted(), converted(convert_linears)
     for each in copy.deepcopy(block), pickle.loads(pickle.dumps(block)), block:

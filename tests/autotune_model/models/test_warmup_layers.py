@@ -64,6 +64,13 @@ def test_servers_shapes_are_one_flag_away(tmp_path):
     tiny_model("llama").config.save_pretrained(tmp_path)
     assert {problem.dtype for problem in tuned(tmp_path, "--for=ops")} == {"nvfp4"}
     assert {problem.dtype for problem in tuned(tmp_path, "--tp=2")} == {"nvfp4"}
-    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
-    with pytest.raises(InputError, match="pass --for ops"):
-        tuned(tmp_path)
+
+
+def test_a_model_that_only_a_server_can_run_is_tuned_for_one(tmp_path, caplog):
+    tiny_model("deepseek_v3").config.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("deepseek_v3", "kimi_k2"), "utf-16")
+    assert tuned(tmp_path) == tuned(tmp_path, "--for=ops")
+    assert "transformers cannot build" in caplog.text
+    with pytest.raises(InputError, match="kimi_k2"):
+        tuned(tmp_path, "--for=models")
