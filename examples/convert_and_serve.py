@@ -1,31 +1,32 @@
-"""Converts a model's linear layers to NVFP4, tunes them once, and serves it under torch.compile.
+"""Converts a transformers model to NVFP4, saves it, loads it again, tunes it and generates.
 
-On a GPU, a second run finds the winners saved and times nothing.
+The model is a tiny random Llama, so nothing is downloaded. On a GPU, a second run finds the
+winners saved and times nothing.
 """
 
+import tempfile
+
 import torch
-from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import autotune_model
-from autotune_model.linear import convert_linears
+from autotune_model import models
 
 MAX_TOKENS = 64
 
 torch.manual_seed(0)
-device = "cuda" if torch.cuda.is_available() else "cpu"
-model = nn.Sequential(nn.Linear(512, 1024), nn.GELU(), nn.Linear(1024, 512))
-model.to(device, torch.bfloat16)
-print("Converted layers", ", ".join(convert_linears(model)))
-print(f"{autotune_model.load_winners()} winners were saved already")
+sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=100)).bfloat16()
+print(models.convert(model))
 
-with autotune_model.autotune(max_tokens=MAX_TOKENS) as session:
-    model(torch.randn(1, 512, device=device, dtype=torch.bfloat16))
+with tempfile.TemporaryDirectory() as folder:
+    models.save_pretrained(model, folder)
+    model = models.load_pretrained(folder)  # On the GPU, if there is one.
+
+prompt = torch.randint(100, (1, 24), device=model.device)
+with torch.no_grad(), autotune_model.autotune(max_tokens=MAX_TOKENS) as session:
+    model(prompt)
 print(f"{sum(len(tuned.outcome.measurements) for tuned in session.results)} timings were taken")
 
-# On the CPU the ops run the exact reference, and Inductor would only cost time.
-backend = "inductor" if device == "cuda" else "aot_eager"
-compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
-with torch.no_grad():
-    for tokens in (5, 24, MAX_TOKENS):
-        compiled(torch.randn(tokens, 512, device=device, dtype=torch.bfloat16))
+print(model.generate(prompt, max_new_tokens=8)[0, -8:].tolist())
 print(f"{len(autotune_model.misses())} problems were served without having been tuned")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from autotune_model.models.layer_tensors import LayerTensors, quantize_layer
-from autotune_model.models.originals import shallow_copy
+from autotune_model.models.originals import without_weights
 from autotune_model.models.quantized_module import SIXTEEN_BITS, QuantizedModule, autocast_input
 from autotune_model.ops import w4a16_grouped_gemm
 from autotune_model.ops.routing import combine_rows, sort_by_expert
@@ -121,8 +121,7 @@ class NVFP4Experts(QuantizedModule):
         self.layout = Layout.of(original)
         self.num_experts = self.layout.experts
         # For its activation alone. In a tuple, so that it is no submodule.
-        self._original: tuple[Any] = (shallow_copy(original),)
-        self._original[0]._parameters = {}
+        self._original: tuple[Any] = (without_weights(original),)
         projections = [[part for part in expert if part is not None] for expert in experts]
         order = self.layout.row_order()
         self._register_stack("first", [parts[:-1] for parts in projections], order, device)

@@ -14,6 +14,7 @@ _RECOMPUTING_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _SOURCES = ("", "_orig", "_mask", "_g", "_u", "_v")
 _WEIGHTS = ("weight", "bias", "gate_up_proj", "up_proj", "down_proj")
 _SPENT = {"parametrizations", *(name + end for name in _WEIGHTS for end in (*_SOURCES, "_bias"))}
+_PLACEMENT = ("forward", "_old_forward", "_hf_hook")  # Set by accelerate, for a device_map.
 _SHARED_HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -50,6 +51,15 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     return duplicate
 
 
+def without_weights(module: nn.Module) -> nn.Module:
+    """A copy whose methods work, unless they read a weight."""
+    duplicate = shallow_copy(module)
+    for name in _PLACEMENT:  # They refer to the original.
+        vars(duplicate).pop(name, None)
+    duplicate._parameters = {}
+    return duplicate
+
+
 def hand_over(old: nn.Module, new: nn.Module) -> None:
     """The forward hooks, and whatever users attached to ``old`` for them to use."""
     new.training = old.training
@@ -62,9 +72,9 @@ def hand_over(old: nn.Module, new: nn.Module) -> None:
         if name not in _SPENT and not hasattr(new, name):
             new.register_buffer(name, buffer, name not in old._non_persistent_buffers_set)
     for name, value in (vars(old) | old._parameters | old._modules).items():
-        if name not in {*_SPENT, "forward", "_old_forward", "_hf_hook"} and not hasattr(new, name):
+        if name not in {*_SPENT, *_PLACEMENT} and not hasattr(new, name):
             setattr(new, name, value)
-    if (placement := vars(old).get("_hf_hook")) is not None:  # From a device_map.
+    if (placement := vars(old).get("_hf_hook")) is not None:
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(new, placement)
