@@ -11,9 +11,10 @@ from pathlib import Path
 from autotune_model.files.text import lines_of, read_text
 from autotune_model.tactics.errors import InputError
 
-MAX_BYTES = 64 << 20
+MAX_BYTES = 32 << 20
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1000
+MAX_OTHER_LINES = 10_000  # Comments and totals, in a file that is at its limit.
 MAX_LINES_ABOVE_HEADER = 50
 DELIMITERS = ",;\t|"
 
@@ -65,7 +66,12 @@ def read_rows(
     Blank rows, ``#`` comments, totals and repeats of the header are skipped.
     """
     text = read_text(path, max_bytes=MAX_BYTES) + _END_OF_FILE
-    lines = (f"{line}\n" for line in lines_of(path, text))
+    all_lines = lines_of(path, text)
+    too_long = InputError(f"{path} has more than the limit of {max_rows:,} rows")
+    # Parsing up to the limit would take seconds. A spreadsheet may add a million empty rows.
+    if sum(bool(line.strip(DELIMITERS)) for line in all_lines) > max_rows + MAX_OTHER_LINES:
+        raise too_long
+    lines = (f"{line}\n" for line in all_lines)
     try:
         header_line, delimiter, header = _find_header(path, lines, required)
         for column in (*required, *optional):
@@ -75,7 +81,7 @@ def read_rows(
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file: {error}") from error
     if len(rows) > max_rows:
-        raise InputError(f"{path} has more than the limit of {max_rows:,} rows")
+        raise too_long
     if not rows:
         raise InputError(f"{path} has no rows below its header")
     return rows
@@ -104,7 +110,10 @@ def _rows(
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     next_line = header_line + 1
     for raw_cells in reader:
-        place, next_line = f"{path}, line {next_line}", header_line + reader.line_num + 1
+        line, next_line = next_line, header_line + reader.line_num + 1
+        if not any(raw_cells):
+            continue
+        place = f"{path}, line {line}"
         # An open quote swallows every row below it, and so the end of the file.
         if raw_cells and raw_cells[-1].endswith(_END_OF_FILE):
             raise InputError(f"{place}: a quote is never closed")

@@ -7,8 +7,8 @@ from typing import Any
 from autotune_model.tactics.errors import InputError
 
 MAX_TEXT_BYTES = 256 << 20
-MAX_LINES = 4_000_000
-MAX_JSON_BYTES = 64 << 20  # Parsed, it can take 25 times as much.
+MAX_LINES = 2_000_000
+MAX_JSON_BYTES = 32 << 20  # Parsed, it can take 25 times as much.
 
 
 def read_text(path: Path, errors: str = "strict", max_bytes: int = MAX_TEXT_BYTES) -> str:

@@ -65,7 +65,9 @@ class HostCache:
 
 def checked_shapes(shapes: Sequence[Sequence[object]]) -> Shapes:
     """Raises TypeError for anything else."""
-    checked = tuple(tuple(size for size in each if type(size) is int) for each in shapes)
+    checked = tuple(
+        tuple(size for size in each if type(size) is int and abs(size) < 2**63) for each in shapes
+    )
     if list(map(len, checked)) != list(map(len, shapes)):
         raise TypeError("not a list of shapes")
     return checked

@@ -156,7 +156,9 @@ def parse_entries(path: Path, lines: Iterable[str], max_damaged: float = math.in
         except _DAMAGE as error:
             contents.damaged += 1
             if not contents.first_damage:
-                cause = _NOT_JSON if isinstance(error, json.JSONDecodeError) else error
+                cause = (
+                    _NOT_JSON if isinstance(error, json.JSONDecodeError | MemoryError) else error
+                )
                 contents.first_damage = f"{path}, line {number}: {cause}"
             if contents.damaged > max_damaged:
                 raise InputError(f"no winners can be read from {contents.first_damage}") from None
@@ -230,10 +232,13 @@ def _entry(record: dict[str, Any]) -> Entry:
 
 
 def _problem(record: dict[str, Any]) -> Problem:
+    m, n, k = _field(record, "m", int), _field(record, "n", int), _field(record, "k", int)
+    if not 0 <= m | n | k < 2**63:
+        raise ValueError("m, n or k is out of range")
     return Problem(
-        m=_field(record, "m", int),
-        n=_field(record, "n", int),
-        k=_field(record, "k", int),
+        m,
+        n,
+        k,
         dtype=_field(record, "dtype", str),
         output_dtype=_field(record, "output_dtype", str),
         op=_field(record, "op", str),

@@ -19,6 +19,7 @@ from autotune_model.tactics.problem import Problem
 OURS = "autotune-model"
 LIBRARY_ORDER = "library's order"
 MAX_LABEL_LENGTH = 200
+MAX_PICKS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,8 @@ def read_result(path: Path) -> Result:
 
 def _of_cache(cache: Cache) -> Result:
     entries = best_entries(cache.entries).values()
+    if len(entries) > MAX_PICKS:
+        raise InputError(f"{cache.path} has more than the {MAX_PICKS:,} picks that a page can show")
     devices = sorted({entry.device_name for entry in entries})
     problems = [
         Tuned(
