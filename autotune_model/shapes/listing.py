@@ -31,9 +31,13 @@ def model_shapes(checkpoint: Checkpoint, tp: int, ep: int, padding: Padding) -> 
         linears, names = _linears(checkpoint, config)
         if ep > 1 and not any(linear.all_experts for linear in linears):
             raise InputError(f"ep={ep}, but this model has no experts")
-        shapes = _distinct_shapes(linears, _Nvfp4Modules(checkpoint, names))
+        nvfp4 = _Nvfp4Modules(checkpoint, names)
+        shapes = _distinct_shapes(linears, nvfp4)
         if not shapes:
-            raise InputError("the quantisation config leaves no layer in NVFP4")
+            raise InputError(
+                "the quantisation config leaves no layer in NVFP4: its targets and exclusions "
+                f"were matched against names such as {nvfp4.example(linears[0])}"
+            )
     except InputError as error:
         raise InputError(f"{checkpoint.source}: {error}") from error
     return [shape.padded(padding.dense) for shape in shapes]
@@ -72,6 +76,9 @@ class _Nvfp4Modules:
     def parts(self, linear: Linear) -> dict[str, int]:
         """Those of a fused layer that are in NVFP4."""
         return {part: n for part, n in linear.parts.items() if self._has_part(linear, part)}
+
+    def example(self, linear: Linear) -> str:
+        return self._names(f"{linear.parent}.{next(iter(linear.parts))}")[0]
 
     def _has_part(self, linear: Linear, part: str) -> bool:
         # Hosts read ModelOpt's lists against their own fused modules too.

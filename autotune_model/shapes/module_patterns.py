@@ -1,10 +1,41 @@
 """The two ways in which a checkpoint's quantisation config names modules."""
 
 import fnmatch
+import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
+from functools import cache
+
+from autotune_model.tactics.errors import InputError
 
 REGEX_PREFIX = "re:"
+MAX_EXPRESSIONS = 5000  # Wildcards too. Plain names cost nothing, and are not counted.
+MAX_REPEATS = 100_000
+MATCH_TIMEOUT_S = 0.25  # A sound expression takes microseconds.
+
+
+class _Expression:
+    """Unlike ``re``, the ``regex`` package can stop a match that backtracks without end."""
+
+    def __init__(self, entry: str) -> None:
+        import regex
+
+        self.entry, source = entry, entry.removeprefix(REGEX_PREFIX)
+        try:
+            re.compile(source)  # Quantisers use re, which accepts less.
+            # Compiling unrolls counted repeats.
+            if math.prod(int(n) or 1 for n in re.findall(r"\{(\d+)", source)) > MAX_REPEATS:
+                raise ValueError("it repeats too often")
+            self._compiled = regex.compile(source)
+        except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
+            raise InputError(f"the entry {entry[:60]!r} is malformed: {error}") from None
+
+    def matches(self, name: str, is_whole: bool = False) -> bool:
+        match = self._compiled.fullmatch if is_whole else self._compiled.match
+        try:
+            return match(name, timeout=MATCH_TIMEOUT_S) is not None
+        except TimeoutError:
+            raise InputError(f"the entry {self.entry[:60]!r} takes too long to match") from None
 
 
 class CompressedTensorsPatterns:
@@ -13,25 +44,17 @@ class CompressedTensorsPatterns:
     A parent does not stand for its children, and ``*`` is no wildcard.
     """
 
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._patterns = set(patterns)
-        self._expressions = {
-            pattern: re.compile(pattern.removeprefix(REGEX_PREFIX))
-            for pattern in sorted(self._patterns)
-            if pattern.startswith(REGEX_PREFIX)
-        }
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._entries = set(entries)
+        expressions = sorted(entry for entry in self._entries if entry.startswith(REGEX_PREFIX))
+        self._expressions = [_Expression(entry) for entry in _within_limit(expressions)]
 
     def find(self, names: Collection[str], classes: Collection[str]) -> str | None:
         """The entry that decides: a name, else an expression, else a class, in sorted order."""
-        by_expression = (
-            pattern
-            for pattern, expression in self._expressions.items()
-            if any(map(expression.match, names))
-        )
         return (
-            min(self._patterns.intersection(names), default=None)
-            or next(by_expression, None)
-            or min(self._patterns.intersection(classes), default=None)
+            min(self._entries.intersection(names), default=None)
+            or next((e.entry for e in self._expressions if any(map(e.matches, names))), None)
+            or min(self._entries.intersection(classes), default=None)
         )
 
 
@@ -43,27 +66,34 @@ class ModelOptPatterns:
     ``mlp.gate`` is not ``mlp.gate_proj``.
     """
 
-    def __init__(self, patterns: Iterable[str]) -> None:
-        # Checkpoints list tens of thousands of plain names, so those go in a set.
-        self._names: set[str] = set()
-        self._expressions: dict[str, re.Pattern[str]] = {}
-        for pattern in patterns:
-            if pattern.startswith(REGEX_PREFIX):
-                self._expressions[pattern] = re.compile(pattern.removeprefix(REGEX_PREFIX))
-            elif re.search(r"[*?\[]", pattern):
-                self._expressions[pattern] = re.compile(fnmatch.translate(pattern))
-            else:
-                self._names.add(pattern)
+    def __init__(self, entries: Iterable[str]) -> None:
+        listed = list(entries)
+        self._names = set(listed)
+        others = _within_limit([entry for entry in listed if re.search(r"^re:|[*?\[]", entry)])
+        self._expressions = [_Expression(e) for e in others if e.startswith(REGEX_PREFIX)]
+        self._wildcards = {
+            entry: re.compile(fnmatch.translate(entry))
+            for entry in others
+            if not entry.startswith(REGEX_PREFIX)
+        }
+        self._entry_of = cache(self._find_entry)  # Modules share most of their parents.
 
     def find(self, names: Collection[str], classes: Collection[str]) -> str | None:
         """The entry for the module itself, else for its nearest parent. Classes play no part."""
-        return next((pattern for name in names for pattern in self._matches(name)), None)
+        return next(filter(None, map(self._entry_of, names)), None)
 
-    def _matches(self, name: str) -> Iterator[str]:
+    def _find_entry(self, name: str) -> str | None:
         parts = name.split(".")
-        for end in range(len(parts), 0, -1):
-            tails = [".".join(parts[start:end]) for start in range(end)]
-            yield from (tail for tail in tails if tail in self._names)
-            for pattern, expression in self._expressions.items():
-                if expression.fullmatch(tails[0]):
-                    yield pattern
+        tails = (".".join(parts[start:]) for start in range(len(parts)))
+        return (
+            next((tail for tail in tails if tail in self._names), None)
+            or next((entry for entry, w in self._wildcards.items() if w.match(name)), None)
+            or next((e.entry for e in self._expressions if e.matches(name, is_whole=True)), None)
+            or (self._entry_of(".".join(parts[:-1])) if len(parts) > 1 else None)
+        )
+
+
+def _within_limit(entries: list[str]) -> list[str]:
+    if len(entries) > MAX_EXPRESSIONS:
+        raise InputError(f"a list has more than {MAX_EXPRESSIONS:,} wildcards and expressions")
+    return entries

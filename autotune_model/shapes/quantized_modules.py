@@ -51,7 +51,7 @@ class QuantizedModules:
             self._excluded = patterns(
                 pattern for key in keys for pattern in _names(quantization.get(key), key)
             )
-        except (AttributeError, TypeError, re.error) as error:
+        except (AttributeError, TypeError) as error:
             raise InputError(f"the quantisation config is malformed: {error}") from error
 
     @property

@@ -47,10 +47,9 @@ def measured(
 
 def error_percent(estimated: Floats, actual: Floats) -> dict[str, float]:
     """A miss counts as 100% wrong."""
-    median, p90 = np.percentile(
-        100 * np.nan_to_num(np.abs(estimated / actual - 1), nan=1), [50, 90]
-    )
-    return {"median": round(float(median), 2), "p90": round(float(p90), 2)}
+    errors = 100 * np.nan_to_num(np.abs(estimated / actual - 1), nan=1)
+    levels = {"median": 50, "p90": 90, "worst": 100}
+    return {name: round(float(np.percentile(errors, level)), 2) for name, level in levels.items()}
 
 
 class Aiconfigurator:

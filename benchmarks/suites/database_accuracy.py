@@ -99,11 +99,15 @@ def _transfer(case: str, database: PerfDatabase, system: str, modes: tuple[str, 
 
 def _moe_without_rows() -> Iterator[Result]:
     """xshape holds out whole expert shapes, with all their TP and EP sizes; xop the whole table."""
-    labels = {"distribution": "balanced", "kernel_source": "moe_torch_flow_cutlass"}
-    sizes, actual_ms = measured("b200_sxm", op="moe", **labels)
+    sizes = measured("b200_sxm", op="moe", distribution="balanced")[0]
+    # A query with two kernels counts once, and is judged by the kernel that serves it.
+    once = np.unique(sizes, axis=0, return_index=True)[1]
+    served = PerfDatabase([systems_folder()]).estimator("b200_sxm", op="moe", mode="SILICON")
+    actual_ms = served.many(sizes).latency_ms
     table = _published("b200_sxm", op="moe")
-    for name, value in {"moe_dtype": "nvfp4", **labels}.items():
-        table = table.filter(pc.equal(table[name], value))
+    table = table.filter(
+        (pc.field("moe_dtype") == "nvfp4") & (pc.field("distribution") == "balanced")
+    )
     for rung, fold in (("xshape", folds(sizes[:, :5], "site")), ("xop", np.zeros(len(sizes)))):
         estimated_ms = {mode: np.zeros(len(fold)) for mode in ("learned", "empirical")}
         for is_test in (fold == number for number in np.unique(fold)):
@@ -117,7 +121,9 @@ def _moe_without_rows() -> Iterator[Result]:
                 for mode, latency_ms in estimated_ms.items():
                     estimator = PerfDatabase([folder]).estimator("b200_sxm", op="moe", mode=mode)
                     latency_ms[is_test] = estimator.many(sizes[is_test]).latency_ms
-        errors = {mode: error_percent(ms, actual_ms) for mode, ms in estimated_ms.items()}
+        errors = {
+            mode: error_percent(ms[once], actual_ms[once]) for mode, ms in estimated_ms.items()
+        }
         yield {"case": f"moe by {rung}", **errors}
 
 

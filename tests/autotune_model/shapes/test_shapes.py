@@ -227,6 +227,9 @@ def test_a_checkpoint_in_eight_bits_is_read_with_a_warning(shapes_of, caplog, se
         (MIXTRAL, {"tp": 16, "ep": 16}, r"num_local_experts \(8\)"),
         ({**LLAMA_8B, "quantization_config": {"ignore": ["*"]}}, {}, "no layer in NVFP4"),
         ({**LLAMA_8B, "quantization_config": {"ignore": ["re:("]}}, {}, "malformed"),
+        ({**LLAMA_8B, "quantization_config": {"ignore": ["re:" + "(" * 5000]}}, {}, "malformed"),
+        ({**LLAMA_8B, "quantization_config": {"ignore": ["re:(a{999}){999}"]}}, {}, "too often"),
+        ({**LLAMA_8B, "quantization_config": {"ignore": [r"re:(.|.|..)*\1\d$"]}}, {}, "too long"),
         ({**LLAMA_8B, "quantization_config": {"ignore": "lm_head"}}, {}, "not a list"),
     ],
 )
