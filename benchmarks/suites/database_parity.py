@@ -52,7 +52,7 @@ def compare(
     assert key is not None
     table = database.catalog.rows(key)
     dtypes = common.MoEQuantMode if operator is MOE else common.GEMMQuantMode
-    # Its fp8_static is fp8 less a cost from a table that we do not read.
+    # For fp8_static we subtract before interpolating and it after, so only the rows are equal.
     for dtype in [name for name in dtypes.__members__ if name != "fp8_static"]:
         own = rows_where(table, {"dtype": dtype})
         stored = sizes_of(own if len(own) else table, operator).T

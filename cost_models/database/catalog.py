@@ -20,6 +20,11 @@ from autotune_model.cost_models.database.rows import (
     read_any,
     read_published,
 )
+from autotune_model.cost_models.database.static_fp8 import (
+    STATIC_FP8,
+    scale_table_beside,
+    static_fp8_rows,
+)
 from autotune_model.cost_models.table_schema import arrow_of
 from autotune_model.cost_models.tables import SHIPPED_FOLDER, shipped_card
 from autotune_model.tactics.errors import InputError
@@ -101,6 +106,14 @@ class Catalog:
             return rows.append_column("file", arrow_of(file))
 
         return self._once.get(key, read)
+
+    def static_fp8_rows(self, key: TableKey) -> pa.Table | None:
+        """None unless they have to be derived, and can be."""
+        files = [part for part in self.card(key.card).tables[key] if isinstance(part, Path)]
+        scales = [path for path in map(scale_table_beside, files) if path.exists()]
+        if key.op != "gemm" or not scales or STATIC_FP8 in self.labels(key, "dtype"):
+            return None
+        return self._once.get((key, STATIC_FP8), lambda: static_fp8_rows(self.rows(key), scales[0]))
 
     def labels(self, key: TableKey, column: str) -> list[str]:
         """In the order of their first rows."""

@@ -8,6 +8,7 @@ from autotune_model.cost_models.database.answers import RUNGS
 from autotune_model.cost_models.database.catalog import Card, Catalog
 from autotune_model.cost_models.database.operators import GEMM, PROFILES, Operator
 from autotune_model.cost_models.database.rows import TableKey
+from autotune_model.cost_models.database.static_fp8 import STATIC_FP8
 from autotune_model.tactics.errors import InputError
 
 PRESETS = {
@@ -66,7 +67,10 @@ def donors(catalog: Catalog, request: Request) -> Iterator[Donor]:
         own_card = catalog.card(request.card)
         for card in _other_cards(catalog, own_card) if "xgpu" in rungs else [own_card]:
             if key := card.table_key(request.backend, request.version, op):
-                usable = [d for d in catalog.labels(key, "dtype") if card.rates(d, key.backend)]
+                present = catalog.labels(key, "dtype")
+                if request.dtype == STATIC_FP8 and catalog.static_fp8_rows(key):
+                    present.append(STATIC_FP8)
+                usable = [dtype for dtype in present if card.rates(dtype, key.backend)]
                 dtypes = _donor_dtypes(request.dtype, usable, rungs, op)
                 if dtypes and op == "moe" and "xquant" in rungs:
                     # The nearest expert shape is sought in all of them at once.

@@ -15,6 +15,7 @@ from autotune_model.cost_models.database.learned import Learned, LearnedFit
 from autotune_model.cost_models.database.once import Once
 from autotune_model.cost_models.database.operators import MOE, OPERATORS, PROFILES, Rates
 from autotune_model.cost_models.database.silicon import Silicon
+from autotune_model.cost_models.database.static_fp8 import STATIC_FP8
 from autotune_model.cost_models.database.steps import (
     DenseStep,
     Model,
@@ -110,6 +111,8 @@ class StepBuilder:
     def _grid(self, donor: Donor, is_learned: bool, is_low_latency: bool) -> Grid | None:
         key, labels, dtypes, _ = donor
         operator, table = OPERATORS[key.op], self._catalog.rows(key)
+        if dtypes == (STATIC_FP8,):
+            table = self._catalog.static_fp8_rows(key) or table
         rows = selection.pooled(
             [selection.rows_of(table, dtype, dict(labels), is_low_latency) for dtype in dtypes]
         )

@@ -1,7 +1,7 @@
 """Reads one parquet file, in aiconfigurator's layout or in ours, as latencies of operators."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -81,6 +81,13 @@ def read_published(path: Path, operator: Operator, extra: tuple[str, ...] = ()) 
     dtype = f"{operator.name}_dtype"
     sizes = [name for name in operator.columns if name != "matrices"]
     labels = [dtype, "kernel_source", *(["distribution"] if operator is MOE else []), *extra]
+    rows = read_columns(path, sizes, labels)
+    rows = rows.rename_columns(["dtype" if name == dtype else name for name in rows.column_names])
+    return _with_matrices(_with_kernel_dtypes(rows)) if operator is MOE else rows
+
+
+def read_columns(path: Path, sizes: Sequence[str], labels: Sequence[str]) -> pa.Table:
+    """These and the latency, with every value checked."""
     types = dict.fromkeys(sizes, pa.int64()) | dict.fromkeys(labels, pa.string())
     types["latency"] = pa.float64()
     with _opened(path) as file:
@@ -96,15 +103,14 @@ def read_published(path: Path, operator: Operator, extra: tuple[str, ...] = ()) 
         if not is_sound.all():
             row = int(is_sound.argmin())
             raise CorruptTableError(f"{path}, row {row + 1}: {name} is {column[row].as_py()}")
-    rows = rows.rename_columns(["dtype" if name == dtype else name for name in rows.column_names])
-    return _with_matrices(_with_kernel_dtypes(rows)) if operator is MOE else rows
+    return rows
 
 
 def _with_kernel_dtypes(rows: pa.Table) -> pa.Table:
     dtypes = rows["dtype"]
     for (dtype, kernel), renamed in _KERNEL_DTYPES.items():
         mask = has_labels(rows, {"dtype": dtype, "kernel_source": kernel})
-        dtypes = pc.if_else(mask, _scalar(renamed), dtypes)
+        dtypes = pc.if_else(mask, text_scalar(renamed), dtypes)
     return rows.set_column(rows.column_names.index("dtype"), "dtype", dtypes)
 
 
@@ -165,10 +171,12 @@ def rows_where(rows: pa.Table, labels: dict[str, str]) -> pa.Table:
 
 
 def has_labels(rows: pa.Table, labels: dict[str, str]) -> pa.ChunkedArray:
-    return reduce(pc.and_, (pc.equal(rows[name], _scalar(text)) for name, text in labels.items()))
+    return reduce(
+        pc.and_, (pc.equal(rows[name], text_scalar(text)) for name, text in labels.items())
+    )
 
 
-def _scalar(text: str) -> pa.Scalar:
+def text_scalar(text: str) -> pa.Scalar:
     return arrow_from_dicts([{"text": text}], pa.schema({"text": pa.string()}))["text"][0]
 
 

@@ -78,6 +78,15 @@ def test_the_list_of_shapes_with_no_gate_is_what_tensorrt_llms_rows_say():
     assert set(map(tuple, sizes[:, 1:5].tolist())) == set(NONGATED_SHAPES)
 
 
+@pytest.mark.parametrize("mode", ["LEARNED", "SILICON"])
+def test_static_fp8_leaves_out_the_time_to_find_a_scale(mode):
+    queries = np.random.default_rng(0).choice(measured("b200_sxm", dtype="fp8")[0], 300)
+    theirs = Aiconfigurator(systems_folder(), "b200_sxm", "SILICON", dtype="fp8_static")
+    ours = PerfDatabase().estimator("b200", "fp8_static", mode=mode)
+    expected_ms = [theirs.one(*query) for query in queries.tolist()]
+    np.testing.assert_allclose(ours.many(queries).latency_ms, expected_ms, rtol=1e-9)
+
+
 def test_learned_meets_its_target_on_unseen_sites():
     error = held_out("b200_sxm", "trtllm", "site")["learned"]
     assert error["median"] <= 1.5
