@@ -162,7 +162,7 @@ def _report(
 def _why_left(found: Survey, module: nn.Module) -> str:
     if isinstance(module, QuantizedModule):
         return "NVFP4 already"
-    return "an embedding" if isinstance(module, nn.Embedding) else found.left.get(module, OTHER)
+    return found.left.get(module, "an embedding" if isinstance(module, nn.Embedding) else OTHER)
 
 
 def _log(report: Report) -> None:

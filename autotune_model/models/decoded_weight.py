@@ -53,6 +53,14 @@ class DecodedWeight(Tensor):
     def __setitem__(self, index: Any, value: Any) -> None:
         raise RuntimeError(_READ_ONLY)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.layer.decode()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.layer.decode())
 

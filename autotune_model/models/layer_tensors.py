@@ -23,8 +23,8 @@ MODELOPT = Convention("weight", "weight_scale_2", "input_scale", -1)
 COMPRESSED_TENSORS = Convention("weight_packed", "weight_global_scale", "input_global_scale", 1)
 
 _OPTIONAL = ("bias", "pre_quant_scale", "weight_zero_point")
-# These change no result: a shape, and the scales for an attention kernel that works in 8 bits.
-INERT = ("weight_shape", "q_scale", "k_scale", "v_scale")
+# These change no result: a shape, and what an attention kernel that works in 8 bits would take.
+INERT = ("weight_shape", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias")
 _NEGATIVE_ZERO = 0x80
 
 

@@ -75,7 +75,7 @@ class StoredModel:
             )
             return [Expert(*layout.separate(a), b) for a, b in zip(first, down, strict=True)]
         found = {
-            layer: read_layer(self._tensors(keys), f"{name}.{layer}")
+            layer: _read_expert(self._tensors(keys), f"{name}.{layer}")
             for layer, keys in layers.items()
         }
         return [
@@ -162,7 +162,7 @@ class StoredModel:
             return stack[index].T if stack.dim() == 3 and module.is_transposed else stack[index]
 
         return [
-            read_layer({key: of_expert(stack, index) for key, stack in stacks.items()}, name)
+            _read_expert({key: of_expert(stack, index) for key, stack in stacks.items()}, name)
             for index in range(count)
         ]
 
@@ -180,6 +180,14 @@ def _open(file: str) -> Any:
         return safe_open(file, framework="pt")
     except (OSError, SafetensorError) as error:
         raise InputError(f"{file} cannot be read: {error}") from error
+
+
+def _read_expert(tensors: dict[str, Tensor], layer: str) -> LayerTensors:
+    """An expert that calibration never reached has no sound input scale, and needs none."""
+    for name in MODELOPT.input_global_scale, COMPRESSED_TENSORS.input_global_scale:
+        if name in tensors and not 0 < tensors[name].float().max() < torch.inf:
+            del tensors[name]
+    return read_layer(tensors, layer)
 
 
 def _expert_layers(keys: Keys) -> dict[str, Keys]:

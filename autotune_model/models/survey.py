@@ -25,7 +25,7 @@ SKIPPED, HEAD = "named in skip", "the output head"
 class Survey:
     names: dict[nn.Module, list[str]]  # Of every module. One that is shared has several.
     chosen: list[nn.Module]
-    left: dict[nn.Module, str]  # Linear layers and experts that are not chosen, and why.
+    left: dict[nn.Module, str]  # Why, for those skipped and for other linear layers and experts.
 
 
 def survey(model: nn.Module, skip: Iterable[str], convert_head: bool) -> Survey:
@@ -34,11 +34,9 @@ def survey(model: nn.Module, skip: Iterable[str], convert_head: bool) -> Survey:
     heads = set() if convert_head else _heads(model, names)
     read_directly = {*_routers(model), *_children_of_fused_layers(model)}
     candidates = [each for each in names if isinstance(each, nn.Linear) or is_experts(each)]
-    left = {}
-    for module in candidates:
-        if module in skipped:
-            left[module] = SKIPPED
-        elif module in heads:
+    left = dict.fromkeys(skipped, SKIPPED)
+    for module in set(candidates) - skipped:
+        if module in heads:
             left[module] = HEAD
         elif module in read_directly or module is model:
             left[module] = "a router, or a layer that is never called as a child"

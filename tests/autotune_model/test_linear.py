@@ -81,6 +81,8 @@ def test_the_weight_reads_as_the_matrix_that_the_layer_multiplies_by(linear, x):
     assert (layer.half().weight.data.dtype, layer.weight.shape) == (torch.half, (40, 208))
     with pytest.raises(RuntimeError, match="cannot be changed"):
         layer.weight.data.zero_()
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        layer.weight.data = torch.zeros(40, 208)
 
 
 def test_scaling_the_weight_in_place_scales_the_product(linear, x):

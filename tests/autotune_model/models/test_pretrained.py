@@ -95,6 +95,13 @@ def test_a_modelopt_checkpoint_loads_and_saves_again(tmp_path, name):
     assert torch.equal(logits(models.load_pretrained(tmp_path, "cpu")), logits(model))
 
 
+def test_an_expert_that_calibration_never_reached_loads(tmp_path):
+    reference = modelopt_checkpoint(tmp_path, "qwen3_moe")
+    unreached = {"model.layers.0.mlp.experts.1.up_proj.input_scale": torch.tensor(0.0)}
+    write(tmp_path, load_file(tmp_path / "model.safetensors") | unreached)
+    assert relative_error(logits(models.load_pretrained(tmp_path, "cpu")), logits(reference)) < 0.01
+
+
 def test_compressed_tensors_reads_a_dense_model(tmp_path):
     model = saved(tmp_path)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
