@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune_model.cli.text_table import printable
-from autotune_model.files.text import MAX_JSON_BYTES, lines_of, read_text
+from autotune_model.files.text import MAX_JSON_BYTES, lines_of, parse_json, read_text
 from autotune_model.store.winner_file import (
     FILE_NAME,
     Contents,
@@ -57,9 +57,11 @@ def open_cache(cache: Path | None) -> Cache:
 
 
 def cache_in(path: Path, text: str) -> Cache:
-    whole = _json_object(text)
+    # An indented file is one JSON value, and its parser can say where it is broken.
+    whole = parse_json(path, text) if re.match(r"\s*\{[ \t\r]*\n", text) else _json_object(text)
     if whole is None or "format" in whole:
-        contents = parse_entries(path, lines_of(path, text), MAX_DAMAGED_LINES)
+        lines = lines_of(path, text) if whole is None else [json.dumps(whole)]
+        contents = parse_entries(path, lines, MAX_DAMAGED_LINES)
         return _ours(path, contents, may_be_empty=False)
     host = _host_cache(path, whole)
     if host.unreadable:

@@ -10,7 +10,7 @@ def kind_of(problem: Problem) -> str:
     if problem.groups > 1:
         words.append(f"x{problem.groups}")
     if problem.dtype:
-        is_one_type = not problem.is_gemm or not problem.output_dtype
+        is_one_type = not problem.is_gemm or problem.output_dtype in ("", problem.dtype)
         words.append(problem.dtype if is_one_type else f"{problem.dtype}>{problem.output_dtype}")
     if problem.sizes:
         words += [f"{name}={size}" for name, size in problem.sizes]

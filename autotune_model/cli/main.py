@@ -76,7 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             report: Report = args.run(args)
         output = json.dumps(report.data, allow_nan=False) if args.json else report.text
         if output and report.data is not None:  # Of many ranks, only the first reports.
-            print(output, flush=True)
+            encoding = sys.stdout.encoding or "utf-8"
+            print(output.encode(encoding, "backslashreplace").decode(encoding), flush=True)
         return report.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -16,7 +16,7 @@ class GuardedBench:
     ) -> None:
         self.problem = problem
         with stopwatch.charging("listing"):
-            self.candidates = quarantine.admitted(problem, gpu.candidates(problem))
+            self.candidates = quarantine.admitted(problem, gpu.candidates(problem), is_checked=True)
         self.was_short_of_memory = False
         self._bench = gpu.bench(problem)
         self._quarantine = quarantine

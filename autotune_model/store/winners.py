@@ -57,7 +57,7 @@ class WinnerCache:
         self._timing_mode = timing_mode
         self._versions = dict(versions)
         self.unsaved: list[Entry] = []  # Each later save tries them again.
-        self.failure: OSError | None = None  # The first.
+        self.failure: Exception | None = None  # The first.
         self._needs_sync = False
         self._latest_s: dict[Hashable, float] = {}  # Of entries dated in the future.
 
@@ -114,7 +114,7 @@ class WinnerCache:
                 with self.path.open("rb") as file:
                     os.fsync(file.fileno())
                 self._needs_sync = False
-        except OSError as error:
+        except (OSError, NotImplementedError) as error:  # The latter where nothing can be locked.
             if self.failure is None:
                 logger.warning("Winners are served but not saved to %s: %s", self.path, error)
                 self.failure = error

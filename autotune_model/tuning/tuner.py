@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 class Tuned:
     outcome: Outcome
     candidate_count: int | None  # None for a saved winner, which is not searched for.
+    expected_us: float | None = None  # Only in a plan.
 
     @property
     def was_cached(self) -> bool:
@@ -45,6 +46,7 @@ class Options:
     budget_s: float | None = None
     retune: bool = False  # Ignore saved winners.
     tables: Sequence[Table] | None = None  # In place of the shipped tables and stored timings.
+    is_plan: bool = False  # Also predict the latency of each pick.
 
 
 class Tuner:
@@ -174,6 +176,16 @@ class Tuner:
         if not is_timed and not self._options.retune and (saved := self._from_cache(problem)):
             return saved
         self.short_of_memory += bench.was_short_of_memory
+        outcome = self._settled(outcome, bench, is_timed)
+        if not self._options.is_plan:
+            return Tuned(outcome, len(bench.candidates))
+        predictions = search.predictor.predict(problem, bench.candidates)
+        expected = predictions[bench.candidates.index(outcome.chosen)]
+        return Tuned(outcome, len(bench.candidates), expected.latency_us)
+
+    def _settled(self, outcome: Outcome, bench: GuardedBench, is_timed: bool) -> Outcome:
+        """Store the faster of the search's pick and any saved winner."""
+        problem = outcome.problem
         failed = {each.candidate for each in outcome.failures}
         working = [each for each in bench.candidates if each not in failed]
         earlier_field = ""
@@ -190,7 +202,7 @@ class Tuner:
         )
         with self.stopwatch.charging("saving"):
             self.store.add(winner)
-        return Tuned(outcome, len(bench.candidates))
+        return outcome
 
     def _bench(self, problem: Problem) -> GuardedBench:
         return GuardedBench(self.gpu, problem, self.store.quarantine, self.stopwatch)

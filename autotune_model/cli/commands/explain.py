@@ -122,6 +122,9 @@ def _on_gpu(gpu: Gpu, args: Namespace) -> Report:
         effort: Effort = "predict" if args.device else args.effort
         search = Search(predictor, effort, max_timings=args.max_timings)
         verdicts = explain(search, problem, bench.candidates, bench)
+        if args.device:
+            verdicts.sort(key=lambda each: (not each.is_chosen, each.prediction.latency_us))
+            verdicts[1:] = [replace(each, why="not timed") for each in verdicts[1:]]
         notes = ["Predicted, with no GPU." if args.device else "Searched just now, and not saved."]
         if not args.retune:
             notes.append(_why_unsaved(store, problem, saved))
@@ -129,7 +132,7 @@ def _on_gpu(gpu: Gpu, args: Namespace) -> Report:
 
 
 def _saved_entries(store: Store, *, is_here: bool) -> dict[Problem, Entry]:
-    """A backend that tells its version only on the card itself gets the benefit of that."""
+    """A backend that tells its version only on the card itself is taken to match."""
     setup = store.setup
     wanted = (setup.device.name, setup.timing_mode, setup.allowed_backends)
     entries = [

@@ -38,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     layers = requested_layers(args)
-    options = Options(args.effort, args.budget, args.retune)
+    options = Options(args.effort, args.budget, args.retune, is_plan=args.device is not None)
     if args.device is None:
         return warm_up_gpu(layers, options, args.backends)
     if args.effort != "predict":

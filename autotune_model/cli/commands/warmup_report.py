@@ -75,6 +75,7 @@ def _row(layer_name: str, tuned: Tuned, recording: Recording | None) -> dict[str
         **asdict(outcome.problem),
         "chosen": _label(outcome.chosen),
         "latency_us": outcome.latency_us,
+        "expected_us": tuned.expected_us,
         "cached": tuned.was_cached,
         "candidates": tuned.candidate_count,
         "timed": [_label(each.candidate) for each in outcome.measurements],
@@ -93,7 +94,10 @@ def _label(candidate: Candidate) -> list[str]:
 
 def _cells(row: Mapping[str, Any]) -> list[object]:
     spent = "saved" if row["cached"] else f"{len(row['timed'])} of {row['candidates']}"
-    cells = [row["layer"], row["n"], row["k"], row["m"], *row["chosen"], row["latency_us"], spent]
+    if row["expected_us"]:
+        spent = f"predicted among {row['candidates']}"
+    latency_us = row["latency_us"] or row["expected_us"]
+    cells = [row["layer"], row["n"], row["k"], row["m"], *row["chosen"], latency_us, spent]
     return [*cells, 100 * row["regret"]] if "regret" in row else cells
 
 

@@ -4,13 +4,12 @@ import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import cycle
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter
 
 from autotune_model.cli.report.result import OURS, RegretPoint, Tuned
 
@@ -21,6 +20,7 @@ MAX_VECTOR_POINTS = 1000  # More are drawn as one image, which keeps the page sm
 MAX_LAYERS_DRAWN = 100
 MAX_LABEL_DRAWN = 64
 
+_ON_A_SQUARE = {"size": 6, "color": "w", "ha": "center", "va": "center", "in_layout": False}
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,g}")
 
 
@@ -76,36 +76,40 @@ def predicted_against_measured(problems: Sequence[Tuned]) -> str:
 
 
 def winners_over_tokens(problems: Sequence[Tuned]) -> str:
+    """Coloured by backend, or by tactic where one backend wins everything."""
     layers = list(dict.fromkeys(problem.layer for problem in problems))[:MAX_LAYERS_DRAWN]
     row_of = {layer: row for row, layer in enumerate(layers)}
-    drawn = [replace(each, m=max(each.m, 1)) for each in problems if each.layer in row_of]
+    drawn = [problem for problem in problems if problem.layer in row_of]
+    column_of = {m: column for column, m in enumerate(sorted({each.m for each in drawn}))}
+    is_one_backend = len({each.backend for each in drawn}) == 1
+    tactic_colors = dict(zip(dict.fromkeys(each.sub_tactic for each in drawn), cycle(COLORS)))
     with _drawing(height_inches=1.1 + 0.24 * len(layers)) as figure:
         axes = figure.subplots()
         for backend, color in _backend_colors(problems).items():
             if won := [problem for problem in drawn if problem.backend == backend]:
-                tokens, rows = [each.m for each in won], [row_of[each.layer] for each in won]
                 axes.scatter(
-                    tokens, rows, s=150, marker="s", color=color, ec="w", label=_shortened(backend)
+                    [column_of[each.m] for each in won],
+                    [row_of[each.layer] for each in won],
+                    c=[tactic_colors[it.sub_tactic] for it in won] if is_one_backend else color,
+                    s=170 if len(column_of) <= 24 else 80,
+                    marker="s",
+                    ec="w",
+                    label=_shortened(backend),
+                    rasterized=len(drawn) > MAX_VECTOR_POINTS,
                 )
         numbered = [each for each in drawn if re.fullmatch(r"-?\d{1,3}", each.sub_tactic)]
-        for each in numbered if len(numbered) <= MAX_VECTOR_POINTS else ():
-            place = each.m, row_of[each.layer]
-            axes.text(
-                *place,
-                each.sub_tactic,
-                size=6,
-                color="w",
-                ha="center",
-                va="center_baseline",
-                in_layout=False,
-            )
-        axes.set_xscale("log", base=2)
-        axes.set_xticks([2**power for power in range(max(each.m for each in drawn).bit_length())])
-        axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
-        axes.xaxis.set_minor_locator(NullLocator())
+        if len(numbered) <= MAX_VECTOR_POINTS and len(column_of) <= 24:
+            for each in numbered:
+                axes.text(column_of[each.m], row_of[each.layer], each.sub_tactic, _ON_A_SQUARE)
+        named = [m for m in column_of if m.bit_count() == 1] or list(column_of)[:24]
+        labels = [f"{m >> 10}k" if m and m % 1024 == 0 else str(m) for m in named]
+        axes.set_xticks([column_of[m] for m in named], labels, size=9)
         axes.set_xlabel("Tokens (M)")
         _label_rows(axes, layers)
-        figure.legend(loc="outside upper center", ncols=6)
+        if is_one_backend:
+            axes.set_title(_shortened(drawn[0].backend))
+        else:
+            figure.legend(loc="outside upper center", ncols=6)
         return _svg(figure)
 
 

@@ -50,7 +50,8 @@ def draw_charts(result: Result) -> Iterator[Chart]:
         hidden = len({problem.layer for problem in result.problems}) - charts.MAX_LAYERS_DRAWN
         yield Chart(
             "The winning backend",
-            "A square for each layer and M that was tuned, with its tactic if that is a number."
+            "A square for each layer and M. Where one backend wins them all, a change of colour "
+            "is a change of tactic."
             + (f" {hidden:,} more layers are in the table only." if hidden > 0 else ""),
             charts.winners_over_tokens(result.problems),
         )

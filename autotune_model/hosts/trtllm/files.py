@@ -62,6 +62,7 @@ _Record = tuple[str, Any]
 def read_trtllm_file(path: Path, device_name: str | None) -> Imported:
     """A cache file names its GPU. A log does not, and needs ``device_name``."""
     text = read_text(path, errors="replace")  # Progress bars leave cut-off characters in logs.
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # Of a log that was copied from a web page.
     # A log may be JSON too, one object a line.
     if _LOG_MARK not in text and text.lstrip().startswith("{"):
         saved = parse_json(path, text)

@@ -84,7 +84,7 @@ def test_a_report_keeps_a_hosts_names_as_text(tmp_path):
     assert "<script>" not in page
 
 
-def test_coverage_needs_every_rank_and_finds_experts_by_their_weights(tmp_path):
+def test_coverage_finds_dense_layers_and_experts_by_their_weights(tmp_path):
     def missing(shapes, cache, *flags):
         (tmp_path / "shapes.csv").write_text(shapes)
         words = ("coverage", tmp_path / "shapes.csv", "--cache", cache, "--json", *flags)
@@ -95,3 +95,20 @@ def test_coverage_needs_every_rank_and_finds_experts_by_their_weights(tmp_path):
     experts = "n,k,experts\n96,64,8\n96,64,16\n"
     flashinfer = flashinfer_file(tmp_path / "b.json")
     assert missing(experts, flashinfer, "--max-tokens=8") == [[8], [1, 2, 4, 8]]
+
+
+@pytest.mark.parametrize(("ranks", "missing"), [(2, []), (1, [1, 2, 4])])
+def test_coverage_needs_a_section_for_every_rank(tmp_path, ranks, missing):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    config = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 256, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    cache = trtllm_file(tmp_path / "a.json", ranks)
+    _, out, _ = run("coverage", tmp_path, "--tp=2", "--max-tokens=4", "--cache", cache, "--json")
+    layers = json.loads(out)["layers"]
+    assert [each["missing"] for each in layers if (each["n"], each["k"]) == (128, 64)] == [missing]
+
+
+def test_a_broken_file_is_refused_with_its_line(tmp_path):
+    path = trtllm_file(tmp_path / "a.json")
+    path.write_text(path.read_text().replace('"1.3.0",', '"1.3.0"'))
+    assert "line 4" in error_of("cache", "list", path)

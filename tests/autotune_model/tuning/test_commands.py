@@ -256,6 +256,7 @@ def test_explain_shows_the_saved_winner_and_times_nothing(recording, model):
 
 def test_another_card_is_planned_for_with_no_gpu(model, cache_dir):
     plan = json_of("warmup", *model, "--effort=predict", "--device=B200")
+    assert all(row["expected_us"] > 1 and row["latency_us"] is None for row in plan["problems"])
     assert plan["device"] == "NVIDIA B200"
     assert plan["summary"]["predicted"] == plan["summary"]["problems"] >= PROBLEMS
     tactics = json_of("explain", "--m=16", "--n=4096", "--k=4096", "--device=h200")["tactics"]

@@ -57,3 +57,14 @@ def test_a_second_search_times_the_first_ones_winner(gpu):
     gpu.faults = {SLOW: "is fast"}  # Which no model expects.
     assert new_process_tunes(gpu, "exhaustive")[0] == SLOW
     assert new_process_tunes(gpu, retune=True)[0] == SLOW
+
+
+def test_a_tactic_that_was_wrong_is_never_served_on_a_prediction(gpu):
+    gpu.compiled = set(TILES)
+    predicted = gpu.served(5)
+    gpu.faults = {predicted: "wrong"}
+    new_process_tunes(gpu, "exhaustive")
+    gpu.restart()
+    assert gpu.served(5) != predicted
+    gpu.faults = {}
+    assert new_process_tunes(gpu, "exhaustive") == (BEST, True)
