@@ -13,7 +13,6 @@ from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import empty_output, problem_of
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 
 # Called as launch(act, weight, act_sf, weight_scale, alpha, bias, out), with validated
@@ -59,14 +58,11 @@ class Runner(ABC):
         """The compiled kernels that ``bind`` will load."""
         return ()
 
-    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
-        """Every kernel that ``kernels`` could name for a dense GEMM, and a tactic that uses it."""
-        return ()
+    def all_kernels(self, arch: str, layer: Problem) -> Iterable[tuple[SubTactic, KernelSpec]]:
+        """Every kernel that ``kernels`` could name at any sizes, each with a tactic that uses it.
 
-    def all_grouped_kernels(
-        self, arch: str, output_dtype: str, form: GroupedForm
-    ) -> Iterable[tuple[SubTactic, KernelSpec]]:
-        """The same for one form of the grouped GEMM."""
+        A dense GEMM's come in every form.
+        """
         return ()
 
     def version(self, device: Device) -> str:

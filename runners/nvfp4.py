@@ -19,6 +19,7 @@ TILE_BLOCKS = 4
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E4M3_NAN = 0x7F
+FP8_SHORTFALL = 8.0  # Values decoded to E4M3 are this much too small, so that the largest fits.
 # The ``Problem.dtype`` of NVFP4 weights with activations that are in the output's 16-bit dtype.
 W4A16 = "w4a16_nvfp4"
 
@@ -63,11 +64,14 @@ def unswizzle_scales(swizzled: Tensor, rows: int, k: int, batch: tuple[int, ...]
 
 
 def global_scale_of(x: Tensor) -> Tensor:
-    """The factor that maps the largest magnitude in ``x`` to the largest that NVFP4 holds."""
+    """The factor that maps the largest finite magnitude in ``x`` to the largest in NVFP4."""
     if not x.numel():
         return x.new_ones(1, dtype=torch.float32)
-    largest = vector_norm(x, torch.inf, dtype=torch.promote_types(x.dtype, torch.float32)).float()
-    return torch.div(E2M1_MAX * E4M3_MAX, largest).nan_to_num(nan=1.0, posinf=1.0).reshape(1)
+    finite = x.nan_to_num(0.0, 0.0, 0.0)
+    largest = vector_norm(
+        finite, torch.inf, dtype=torch.promote_types(x.dtype, torch.float32)
+    ).float()
+    return torch.div(E2M1_MAX * E4M3_MAX, largest).nan_to_num(posinf=1.0).reshape(1)
 
 
 def quantize(x: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -93,6 +97,8 @@ def quantize_dynamic(x: Tensor, weight_global_scale: Tensor) -> tuple[Tensor, Te
 
 def dequantize(packed: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Code times block scale, [..., rows, K], with no global scale. Exact in 16 bits too."""
+    if dtype == torch.float8_e4m3fn:
+        return dequantize(packed, scales, torch.bfloat16).div_(FP8_SHORTFALL).to(dtype)
     *batch, rows, half_k = packed.shape
     block_scales = unswizzle_scales(scales, rows, 2 * half_k, tuple(batch))
     packed = packed.view(torch.uint8)
@@ -139,13 +145,13 @@ def random_operands(problem: Problem, device: torch.device | str, seed: int = 0)
         from_half_to_two = random_bytes(0x30, 0x40, rows, problem.k // BLOCK)
         return swizzle_scales(from_half_to_two, padding=E4M3_NAN)
 
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+    def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
     m, n, k, dtype = problem.m, problem.n, problem.k, getattr(torch, problem.output_dtype)
     bias = normal(n).to(dtype) if "bias" in problem.form else None
     is_packed = problem.dtype != W4A16
-    act = random_bytes(0, 256, m, k // 2) if is_packed else normal(m, k).mul_(3).to(dtype)
+    act = random_bytes(0, 256, m, k // 2) if is_packed else normal(m, k, dtype=dtype).mul_(3)
     weight = random_bytes(0, 256, n, k // 2)
     act_sf, weight_scale = random_scales(m) if is_packed else None, random_scales(n)
     alpha = torch.full((1,), 0.1 * max(k, 1) ** -0.5, dtype=torch.float32, device=device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from autotune_model.runners.nvfp4 import BLOCK, W4A16, scale_bytes
 from autotune_model.tactics.errors import InputError
+from autotune_model.tactics.grouped_form import GROUPED_GEMM, form_of
 from autotune_model.tactics.problem import Problem
 
 OUTPUT_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -63,6 +64,13 @@ def w4a16_problem_of(
     return Problem(act.numel() // k, n, k, W4A16, DTYPE_NAMES[act.dtype], form=form)
 
 
+def readable(act: Tensor) -> Tensor:
+    """Itself, or a copy if our kernels could not read it where it is."""
+    if act.is_contiguous() and not act.data_ptr() % ALIGNMENT_BYTES:
+        return act
+    return act.detach().clone(memory_format=torch.contiguous_format)
+
+
 def check_bias(
     bias: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> None:
@@ -75,6 +83,19 @@ def check_bias(
 def check_dtype(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     if tensor.dtype not in dtypes:
         raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+
+
+def why_not_w4a16(problem: Problem) -> str | None:
+    """What a shapes file could ask for, and no op does."""
+    if problem.dtype != W4A16:
+        return None
+    if OUTPUT_DTYPES[problem.output_dtype] not in W4A16_DTYPES:
+        return f"a 16-bit activation gives an output of its own dtype, not {problem.output_dtype}"
+    if problem.op == "gemm" and (problem.groups != 1 or "column_major" in problem.form):
+        return "16-bit activations come with no batch of weights, and no column-major output"
+    if problem.op == GROUPED_GEMM and (variant := form_of(problem.form).variant):
+        return f"there is no {variant} form for 16-bit activations"
+    return None
 
 
 def empty_output(problem: Problem, device: torch.device | str, batched: bool = False) -> Tensor:

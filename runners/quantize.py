@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from autotune_model.runners import nvfp4
-from autotune_model.runners.compile.kernel_cache import Kernel, kernel_cache
+from autotune_model.runners.compile.kernel_cache import Kernel, optional_kernel
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import live_device
-from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, OUTPUT_DTYPES
+from autotune_model.runners.operands import DTYPE_NAMES, OUTPUT_DTYPES, readable
 from autotune_model.runners.torch_private import empty_strided, raw_stream
 from autotune_model.tactics.errors import TacticFailedError
 
@@ -55,8 +55,7 @@ def ready_quantizer(index: int, dtype_name: str) -> None:
 def _launch(
     kernel: Kernel, x: Tensor, global_scale: Tensor, maxima_at: int, alpha_at: int, parts: int
 ) -> tuple[Tensor, Tensor]:
-    if not x.is_contiguous() or x.data_ptr() % ALIGNMENT_BYTES:
-        x = x.clone(memory_format=torch.contiguous_format)
+    x = readable(x)
     if x.dim() == 2:
         batch, (rows, k) = 1, x.shape
         packed = empty_strided((rows, k // 2), (k // 2, 1), torch.uint8)
@@ -73,7 +72,4 @@ def _launch(
 def _kernel(index: int, dtype: torch.dtype) -> Kernel | None:
     """None where it is not compiled and cannot be."""
     device = live_device(index)
-    spec = quantize_kernel(device.arch, DTYPE_NAMES[dtype])
-    if device.sm_version < 90 or not kernel_cache().is_available(spec):
-        return None
-    return kernel_cache().load(spec)
+    return optional_kernel(quantize_kernel(device.arch, DTYPE_NAMES[dtype]), device)

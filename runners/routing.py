@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from autotune_model.runners.compile.kernel_cache import Kernel, kernel_cache
+from autotune_model.runners.compile.kernel_cache import Kernel, optional_kernel
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, W4A16_DTYPES
@@ -77,7 +77,4 @@ def combine_on_gpu(values: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 def _kernel(index: int, dtype: torch.dtype | None) -> Kernel | None:
     """None where it is not compiled and cannot be."""
     device = live_device(index)
-    spec = routing_kernels(device.arch)[dtype]
-    if device.sm_version < 90 or not kernel_cache().is_available(spec):
-        return None
-    return kernel_cache().load(spec)
+    return optional_kernel(routing_kernels(device.arch)[dtype], device)

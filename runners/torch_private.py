@@ -1,4 +1,4 @@
-"""Every private call of torch's that we make. Each saves microseconds in an eager op call.
+"""Every private call of torch's that we make. Most save microseconds in an eager op call.
 
 The host adapters must not import this: they run under whichever torch their host pins.
 """
@@ -25,6 +25,9 @@ raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream"
 # empty_strided(size, stride, dtype) on the current GPU: Inductor's again, and twice as fast.
 empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 empty_strided = guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+# FP8 on cuBLASLt or CUTLASS. It has no public name in torch 2.9.
+scaled_mm = torch._scaled_mm
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -5,7 +5,6 @@ import pkgutil
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
 
 import torch
 
@@ -13,11 +12,12 @@ from autotune_model.runners import first_use
 from autotune_model.runners.base import DEFAULT_TACTIC, Launch, Runner, UnsupportedError
 from autotune_model.runners.compile.kernel_cache import KernelCache, kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
+from autotune_model.runners.operands import why_not_w4a16
 from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate, SubTactic, Tactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError
-from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm
+from autotune_model.tactics.grouped_form import GROUPED_GEMM
 from autotune_model.tactics.problem import Problem, layer_of, sizes_of
 from autotune_model.tactics.setup import Setup
 
@@ -120,14 +120,11 @@ class UnifiedRunner(Runner):
         with suppress(UnsupportedError):
             kernel_cache().compile_ahead(self.kernels(problem, device, tactic))
 
-    def all_kernels(
-        self, arch: str, output_dtype: str, grouped_forms: Sequence[GroupedForm] = ()
-    ) -> Iterable[tuple[Tactic, KernelSpec]]:
+    def all_kernels(self, arch: str, layer: Problem) -> Iterable[tuple[Tactic, KernelSpec]]:
         for backend in self.allowed_backends:
             with suppress(UnsupportedError):
-                runner = backend_runner(backend)
-                grouped = (runner.all_grouped_kernels(arch, output_dtype, f) for f in grouped_forms)
-                for sub_tactic, spec in chain(runner.all_kernels(arch, output_dtype), *grouped):
+                _require_dtype(runner := backend_runner(backend), layer)
+                for sub_tactic, spec in runner.all_kernels(arch, layer):
                     yield (backend, sub_tactic), spec
 
     def versions(self, device: Device) -> dict[str, str]:
@@ -168,6 +165,8 @@ class UnifiedRunner(Runner):
 def _require_dtype(runner: Runner, problem: Problem) -> None:
     if problem.dtype not in runner.dtypes:
         raise UnsupportedError(f"it takes {' and '.join(runner.dtypes)}, not {problem.dtype}")
+    if reason := why_not_w4a16(problem):
+        raise UnsupportedError(reason)
 
 
 def _available_candidates(

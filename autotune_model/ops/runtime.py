@@ -103,7 +103,8 @@ def load_winners(allowed_backends: str | None = None) -> int:
         dispatcher = dispatcher_for(gpu, allowed_backends)
         winners = dispatcher.store.winners()
         dispatcher.ready(winners)
-        for dtype_name in {winner.problem.output_dtype for winner in winners}:
+        quantized = [each.problem for each in winners if each.problem.dtype == "nvfp4"]
+        for dtype_name in {problem.output_dtype for problem in quantized}:
             ready_quantizer(gpu.index, dtype_name)
     return len(winners)
 

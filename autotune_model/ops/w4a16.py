@@ -13,9 +13,9 @@ from autotune_model.runners.base import UnsupportedError
 from autotune_model.runners.grouped.operands import GroupedOperands
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import (
-    ALIGNMENT_BYTES,
     DTYPE_NAMES,
     W4A16_DTYPES,
+    readable,
     w4a16_problem_of,
 )
 from autotune_model.runners.torch_private import current_gpu
@@ -36,10 +36,6 @@ def supports_w4a16(device: torch.device | str, dtype: torch.dtype = torch.bfloat
             return False
 
 
-def _is_readable(act: Tensor) -> bool:
-    return act.is_contiguous() and not act.data_ptr() % ALIGNMENT_BYTES
-
-
 def _gemm_on_gpu(
     act: Tensor,
     weight: Tensor,
@@ -56,9 +52,8 @@ def _gemm_on_gpu(
         starts |= bias.data_ptr()
     plan = find_plan(key, tensors, starts)
     if plan is None:
-        if not _is_readable(act):
-            act = act.detach().clone(memory_format=torch.contiguous_format)
-            return _gemm_on_gpu(act, weight, weight_scale, alpha, bias, allowed_backends)
+        if (copy := readable(act)) is not act:
+            return _gemm_on_gpu(copy, weight, weight_scale, alpha, bias, allowed_backends)
         problem = w4a16_problem_of(act, weight, weight_scale, alpha, bias)
         out_like = act.new_empty((*act.shape[:-1], problem.n), device="meta")
         plan = runtime.new_plan(key, tensors, problem, out_like, allowed_backends)
@@ -105,8 +100,8 @@ def _grouped_with(run: grouped.Implementation) -> Callable[..., Tensor]:
         activation: str | None = None,
         allowed_backends: str | None = None,
     ) -> Tensor:
-        if run is grouped.on_gpu and not _is_readable(act):
-            act = act.detach().clone(memory_format=torch.contiguous_format)
+        if run is grouped.on_gpu:
+            act = readable(act)
         operands = GroupedOperands(
             act, weight, None, weight_scale, alpha, offsets, prob, None, bias, tokens
         )

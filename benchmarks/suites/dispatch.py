@@ -55,9 +55,10 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
 
 def _row(problem: Problem, host: LiveHost | None) -> dict[str, Any]:
     inputs = inputs_for(problem)
-    with autotune():
-        ops.nvfp4_gemm(*inputs, torch.bfloat16)
     calls = _our_calls(inputs)
+    with autotune():
+        calls["ops.nvfp4_gemm"]()
+        calls["ops.w4a16_gemm"]()
     if host is not None:
         host.tune([inputs])
         calls["FlashInfer's lookup"] = partial(
@@ -79,6 +80,8 @@ def _our_calls(inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
             act, weight, act_sf, weight_scale, alpha, dtype
         ),
         "ops.nvfp4_gemm": lambda: ops.nvfp4_gemm(act, weight, act_sf, weight_scale, alpha, dtype),
+        "ops.w4a16_gemm": lambda: ops.w4a16_gemm(x, weight, weight_scale, alpha),
+        "F.linear": partial(torch.nn.functional.linear, x, dense.T),
         "nvfp4_quantize": lambda: torch.ops.autotune_model.nvfp4_quantize(x, global_scale),
         # Like FlashInfer's, it goes by shapes. The op then validates the tensors.
         "our lookup": lambda: PLANS[ops.dense.gemm_key(act, weight, dtype)],

@@ -1,13 +1,12 @@
 """Our tuned grouped GEMM beside Humming's MoE GEMMs and torch's bf16 grouped GEMM (GPU).
 
-Humming repacks its weights and takes bf16 activations. It has two kernels for rows sorted by
-expert, and is credited with the faster at each point. Its index arrays are made outside the timing.
+Every call starts from bf16 activations. Humming repacks its weights. It has two kernels for rows
+sorted by expert, and is credited with the faster. Its index arrays are made outside the timing.
 """
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from functools import partial
-from statistics import geometric_mean, median
+from collections.abc import Sequence
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +15,9 @@ from humming.testing.data import generate_moe_tensors
 from humming.tune import get_heuristics_config
 from torch import Tensor
 
-from autotune_model import autotune
-from autotune_model.ops import nvfp4_grouped_gemm, nvfp4_quantize
+from autotune_model.ops import nvfp4_grouped_gemm, nvfp4_quantize, w4a16_grouped_gemm
 from autotune_model.runners import nvfp4
-from autotune_model.timing import Timer, cold_rotation
-from benchmarks.suites.kernels import DECODE_TOKENS, HUMMING_NVFP4, MAX_QUANTISED_ERROR, Row
-
-Contender = tuple[Callable[..., Tensor], Sequence[Tensor]]  # A launch, and the weights it takes.
+from benchmarks.suites.kernels import DECODE_TOKENS, HUMMING_NVFP4, Contender, Row, race
 
 
 class Model(NamedTuple):
@@ -54,7 +49,7 @@ def run(args: Namespace) -> tuple[list[Row], Row]:
     for name in args.models:
         points = [row for shape in MODELS[name].shapes for row in _layer(MODELS[name], *shape)]
         rows += [{"model": name, **point} for point in points]
-        summary[name] = {ours: _speed_ups(points, ours) for ours in ("gemm_us", "quantize_gemm_us")}
+        summary[name] = {ours: _speed_ups(points, ours) for ours in ("w4a16_us", "nvfp4_us")}
     return rows, summary
 
 
@@ -91,20 +86,18 @@ class _Layer:
 
     def contenders(self, x: Tensor, sizes: Tensor) -> dict[str, Contender]:
         offsets, x_scale = sizes.cumsum(0).int(), nvfp4.global_scale_of(x)
-        alpha = (1 / (x_scale * self.scale)).repeat(len(sizes))
-        quantized = nvfp4_quantize(x, x_scale)
+        alpha = self.scale.reciprocal().repeat(len(sizes))
+        nvfp4_alpha = alpha / x_scale
 
-        def gemm(weight: Tensor, scales: Tensor, act: Sequence[Tensor] = quantized) -> Tensor:
-            operands = (act[0], weight, act[1], scales, alpha, offsets, None)
+        def in_nvfp4(weight: Tensor, scales: Tensor) -> Tensor:
+            act, act_sf = nvfp4_quantize(x, x_scale)
+            operands = (act, weight, act_sf, scales, nvfp4_alpha, offsets, None)
             out: Tensor = nvfp4_grouped_gemm(*operands, torch.bfloat16)
             return out
 
         return {
-            "gemm_us": (gemm, self.weights),
-            "quantize_gemm_us": (
-                lambda *w: gemm(w[0], w[1], nvfp4_quantize(x, x_scale)),
-                self.weights,
-            ),
+            "w4a16_us": (lambda *w: w4a16_grouped_gemm(x, *w, alpha, offsets), self.weights),
+            "nvfp4_us": (in_nvfp4, self.weights),
             **{f"humming_{kernel}_us": self._humming(kernel, x, sizes) for kernel in self.configs},
             "torch_bf16_us": (
                 lambda weight: torch._grouped_mm(x, weight.mT, offsets),
@@ -133,35 +126,19 @@ def _layer(model: Model, n: int, k: int) -> list[Row]:
     torch.manual_seed(0)
     loads = {(t, routing): group_sizes(model, t, routing) for t in TOKENS for routing in ROUTINGS}
     layer = _Layer(model.experts // model.ranks, n, k, [int(s.sum()) for s in loads.values()])
-    points = {}
-    with autotune() as session:
-        for key, sizes in loads.items():
-            x = torch.randn(int(sizes.sum()), k, dtype=torch.bfloat16, device="cuda")
-            points[key] = x, layer.contenders(x, sizes.cuda())
-            points[key][1]["gemm_us"][0](*layer.weights)
-    tactics = {tuned.outcome.problem.m: tuned.outcome.chosen.tactic for tuned in session.results}
     return [
-        {"tokens": tokens, "routing": routing, "n": n, "k": k, "tactic": repr(tactics[len(x)])}
-        | _point(layer, x, loads[tokens, routing], contenders)
-        for (tokens, routing), (x, contenders) in points.items()
+        {"tokens": tokens, "routing": routing, "n": n, "k": k} | _point(layer, sizes)
+        for (tokens, routing), sizes in loads.items()
     ]
 
 
-def _point(layer: _Layer, x: Tensor, sizes: Tensor, contenders: dict[str, Contender]) -> Row:
+def _point(layer: _Layer, sizes: Tensor) -> Row:
+    x = torch.randn(int(sizes.sum()), layer.dense.shape[2], dtype=torch.bfloat16, device="cuda")
     active = int(sizes.count_nonzero())
-    row: Row = {"m": len(x), "active_experts": active}
     groups = zip(x.split(sizes.tolist()), layer.dense, strict=True)
     expected = torch.cat([rows @ weight.T for rows, weight in groups]).float()
-    timer, samplers = Timer(), {}
-    for name, (launch, weights) in contenders.items():
-        error = ((launch(*weights) - expected).norm() / expected.norm()).item()
-        if not error < MAX_QUANTISED_ERROR:
-            raise AssertionError(f"{name} is off by {error:.0%} at {row}")
-        rotation = cold_rotation(weights, 8, share_read=active / len(sizes))
-        samplers[name] = timer.sampler([partial(launch, *copy) for copy in rotation]), rotation
-    # In turns, so that a card which slows as it warms favours no one.
-    turns = [{name: sample() for name, (sample, _) in samplers.items()} for _ in range(5)]
-    row |= {name: median(turn[name] for turn in turns) for name in contenders}
+    row: Row = {"m": len(x), "active_experts": active}
+    row |= race(layer.contenders(x, sizes.cuda()), expected, share_read=active / len(sizes))
     return row | {"humming_us": min(row[f"humming_{kernel}_us"] for kernel in HUMMING_KERNELS)}
 
 

@@ -53,9 +53,12 @@ def _dense_calls(m: int) -> Iterator[tuple[str, Call]]:
     operands = nvfp4.random_operands(Problem(m, DENSE_N, DENSE_K), DEVICE)[:5]
     yield "nn.Linear", partial(linear, x)
     yield "nvfp4_gemm", partial(ops.nvfp4_gemm, *operands, DTYPE)
+    for op in ops.w4a16_gemm, ops.w4a8_gemm:
+        yield op.name().partition("::")[2], partial(op, x, operands[1], *operands[3:])
     yield "nvfp4_quantize", partial(ops.nvfp4_quantize, x, nvfp4.global_scale_of(x))
-    yield "NVFP4Linear, static scale", partial(NVFP4Linear.from_linear(linear, x.abs().max()), x)
-    yield "NVFP4Linear, dynamic scale", partial(NVFP4Linear.from_linear(linear), x)
+    yield "NVFP4Linear", partial(NVFP4Linear.from_linear(linear), x)
+    in_nvfp4 = NVFP4Linear.from_linear(linear, x.abs().max(), activations="nvfp4")
+    yield "NVFP4Linear, FP4 activations", partial(in_nvfp4, x)
 
 
 def _grouped_calls(m: int) -> Iterator[tuple[str, Call]]:
@@ -66,12 +69,13 @@ def _grouped_calls(m: int) -> Iterator[tuple[str, Call]]:
         (ops.nvfp4_grouped_gemm_dglu, GroupedForm("swiglu", "backward")),
     ):
         problem = form.problem(m, EXPERT_N, EXPERT_K, "bfloat16", EXPERTS)
-        *operands, extra = random_grouped_operands(problem, DEVICE)
+        *operands, extra, _, _ = random_grouped_operands(problem, DEVICE)
         eighth = DTYPE if extra is None else extra
         yield op.name().partition("::")[2], partial(op, *operands, eighth, None, form.activation)
     x = torch.randn(m, EXPERT_K, dtype=DTYPE, device=DEVICE)
     weight = torch.randn(EXPERTS, EXPERT_N, EXPERT_K, dtype=DTYPE, device=DEVICE)
     offsets: Tensor = operands[5]
+    yield "w4a16_grouped_gemm", partial(ops.w4a16_grouped_gemm, x, operands[1], *operands[3:6])
     yield "torch._grouped_mm", partial(torch._grouped_mm, x, weight.mT, offsets)
 
 

@@ -1,11 +1,13 @@
-"""Our tuned op beside Humming and torch's bf16 GEMM, and our decode and quantise kernels (GPU).
+"""Our tuned ops beside Humming and torch's bf16 GEMM, and our decode and quantise kernels (GPU).
 
-Humming (``pip install humming-kernels``) repacks its weights and takes bf16 activations. We take
-both operands as they are, so our time is also given with the activation's quantising.
+Every call starts from the same bf16 activations, so the NVFP4 and FP8 times include quantising
+them. Humming (``pip install humming-kernels``) repacks its weights.
 """
 
 from argparse import ArgumentParser, Namespace
-from statistics import geometric_mean
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -13,14 +15,14 @@ from humming.layer import HummingLayer
 from torch import Tensor
 
 from autotune_model import autotune
-from autotune_model.ops import nvfp4_gemm, nvfp4_quantize
+from autotune_model.ops import nvfp4_gemm, nvfp4_quantize, w4a8_gemm, w4a16_gemm
 from autotune_model.runners import nvfp4
 from autotune_model.runners.backends.decode import bind_decode
 from autotune_model.runners.live_device import live_device
-from autotune_model.tactics.problem import Problem
-from autotune_model.timing import time_cold
+from autotune_model.timing import Timer, cold_rotation, time_cold
 
 Row = dict[str, Any]
+Contender = tuple[Callable[..., Tensor], Sequence[Tensor]]  # A launch, and the weights it takes.
 
 # (N, K) and M. The kernels were developed on the first set. No table holds the second.
 POINTS = {
@@ -43,6 +45,7 @@ HUMMING_NVFP4 = {
 # NVFP4 is about 10% off for each quantised operand of normal values.
 MAX_QUANTISED_ERROR = 0.2
 DECODE_TOKENS = 16
+OURS = ("w4a16_us", "nvfp4_us", "w4a8_us")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -56,7 +59,7 @@ def run(args: Namespace) -> tuple[list[Row], Row]:
         shapes, tokens = POINTS[name]
         points = [{"points": name, **row} for shape in shapes for row in _layer(*shape, tokens)]
         rows += points
-        summary[name] = {ours: _speed_ups(points, ours) for ours in ("gemm_us", "quantize_gemm_us")}
+        summary[name] = {ours: _speed_ups(points, ours) for ours in OURS}
     summary["share_of_copy_bandwidth"] = _conversions(16384, 8192)
     return rows, summary
 
@@ -72,46 +75,54 @@ def humming_layer(weight: Tensor) -> HummingLayer:
 def _layer(n: int, k: int, tokens: tuple[int, ...]) -> list[Row]:
     dense = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
     rival = humming_layer(dense)
-    with autotune() as session:
-        for m in tokens:
-            nvfp4_gemm(*nvfp4.random_operands(Problem(m, n, k), "cuda")[:5], torch.bfloat16)
-    chosen = {tuned.outcome.problem.m: tuned.outcome.chosen.tactic for tuned in session.results}
-    return [{**_point(m, dense, rival), "tactic": repr(chosen[m])} for m in tokens]
+    return [_point(m, dense, rival) for m in tokens]
 
 
 def _point(m: int, dense: Tensor, rival: HummingLayer) -> Row:
     n, k = dense.shape
     x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
     x_scale, weight_scale = nvfp4.global_scale_of(x), nvfp4.global_scale_of(dense)
-    act, act_sf = nvfp4_quantize(x, x_scale)
-    weights, alpha = nvfp4_quantize(dense, weight_scale), 1 / (x_scale * weight_scale)
+    weights, alpha = nvfp4_quantize(dense, weight_scale), 1 / weight_scale
+    nvfp4_alpha = alpha / x_scale
 
-    def gemm(weight: Tensor, scales: Tensor) -> Tensor:
-        return nvfp4_gemm(act, weight, act_sf, scales, alpha, torch.bfloat16)
-
-    def quantize_gemm(weight: Tensor, scales: Tensor) -> Tensor:
-        fresh, fresh_sf = nvfp4_quantize(x, x_scale)
-        return nvfp4_gemm(fresh, weight, fresh_sf, scales, alpha, torch.bfloat16)
+    def in_nvfp4(weight: Tensor, scales: Tensor) -> Tensor:
+        act, act_sf = nvfp4_quantize(x, x_scale)
+        return nvfp4_gemm(act, weight, act_sf, scales, nvfp4_alpha, torch.bfloat16)
 
     def humming(weight: Tensor, scales: Tensor) -> Tensor:
         return torch.func.functional_call(rival, {"weight": weight, "weight_scale": scales}, (x,))
 
     contenders = {
-        "gemm_us": (gemm, weights),
-        "quantize_gemm_us": (quantize_gemm, weights),
+        "w4a16_us": (lambda *weights: w4a16_gemm(x, *weights, alpha), weights),
+        "nvfp4_us": (in_nvfp4, weights),
+        "w4a8_us": (lambda *weights: w4a8_gemm(x, *weights, alpha), weights),
         "humming_us": (humming, (rival.weight.data, rival.weight_scale.data)),
         "torch_bf16_us": (lambda weight: x @ weight.T, (dense,)),
     }
     row: Row = {"m": m, "n": n, "k": k}
     expected = (x @ dense.T).float()
-    for name, (launch, operands) in contenders.items():
-        error = ((launch(*operands) - expected).norm() / expected.norm()).item()
-        if not error < MAX_QUANTISED_ERROR:
-            raise AssertionError(f"{name} is off by {error:.0%} at {row}")
-    # Forwards and then backwards, so that a card which slows as it warms favours no one.
-    for name in (*contenders, *reversed(contenders)):
-        row[name] = row.get(name, 0.0) + time_cold(*contenders[name]) / 2
-    return row
+    return row | race(contenders, expected)
+
+
+def race(contenders: Mapping[str, Contender], expected: Tensor, share_read: float = 1.0) -> Row:
+    """Tunes, checks and times each, in a CUDA graph with its weights out of L2."""
+    with autotune() as session:
+        for name, (launch, weights) in contenders.items():
+            error = ((launch(*weights) - expected).norm() / expected.norm()).item()
+            if not error < MAX_QUANTISED_ERROR:
+                raise AssertionError(f"{name} is off by {error:.0%} for {tuple(expected.shape)}")
+    outcomes = [each.outcome for each in session.results if each.outcome.problem.m == len(expected)]
+    timer, samplers = Timer(), {}
+    for name, (launch, weights) in contenders.items():
+        launch(*weights)
+        rotation = cold_rotation(weights, 8, share_read)
+        samplers[name] = timer.sampler([partial(launch, *copy) for copy in rotation]), rotation
+    # In turns, so that a card which slows as it warms favours no one.
+    turns = [{name: sample() for name, (sample, _) in samplers.items()} for _ in range(5)]
+    times_us = {name: median(turn[name] for turn in turns) for name in contenders}
+    return times_us | {
+        f"{each.problem.dtype}_tactic": repr(each.chosen.tactic) for each in outcomes
+    }
 
 
 def _speed_ups(points: list[Row], ours: str) -> Row:
@@ -120,6 +131,9 @@ def _speed_ups(points: list[Row], ours: str) -> Row:
         "over_humming_decode": geometric_mean(ratio for ratio, m in ratios if m <= DECODE_TOKENS),
         "over_humming_all": geometric_mean(ratio for ratio, _ in ratios),
         "over_humming_worst": min(ratios)[0],
+        "over_torch_bf16_longest": geometric_mean(
+            p["torch_bf16_us"] / p[ours] for p in points if p["m"] == points[-1]["m"]
+        ),
         "over_torch_bf16_all": geometric_mean(p["torch_bf16_us"] / p[ours] for p in points),
     }
 

@@ -64,8 +64,8 @@ class CublasLtRunner(Runner):
             return decode_kernels(device, problem.output_dtype)
         return _parse(problem, device, sub_tactic)[0].kernels(device)
 
-    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
-        dtype = _decoded_dtype(output_dtype)
+    def all_kernels(self, arch: str, layer: Problem) -> Iterable[tuple[SubTactic, KernelSpec]]:
+        dtype = _decoded_dtype(layer.output_dtype)
         yield ("decode", dtype), decode_kernel(arch, dtype)
 
     def version(self, device: Device) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from autotune_model.runners.backends.direct_launch import (
     DirectTactic,
-    is_ragged,
-    require_dense_nvfp4,
+    build_of,
+    every_build,
+    require_dense,
 )
 from autotune_model.runners.base import Launch, Runner, UnsupportedError
 from autotune_model.runners.compile.kernel_spec import KernelSpec
@@ -60,20 +61,19 @@ class CudaCoreRunner(Runner):
         return _tactic(sub_tactic).bind(problem, device.arch)
 
     def kernels(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> list[KernelSpec]:
-        return [_tactic(sub_tactic).spec(device.arch, is_ragged(problem.k), problem.output_dtype)]
+        return [_tactic(sub_tactic).spec(device.arch, build_of(problem))]
 
-    def all_kernels(self, arch: str, output_dtype: str) -> Iterator[tuple[SubTactic, KernelSpec]]:
-        for sub_tactic, tactic in _TACTICS.items():
-            if tactic.warps == 1:  # Warps are chosen at run time.
-                for ragged in (False, True):
-                    yield sub_tactic, tactic.spec(arch, ragged, output_dtype)
+    def all_kernels(self, arch: str, layer: Problem) -> Iterator[tuple[SubTactic, KernelSpec]]:
+        if layer.op == "gemm":
+            for build in every_build(layer.output_dtype, layer.dtype):
+                yield from ((name, tactic.spec(arch, build)) for name, tactic in _TACTICS.items())
 
     def version(self, device: Device) -> str:
         return VERSION
 
 
 def _require_support(problem: Problem, device: Device) -> None:
-    require_dense_nvfp4(problem)
+    require_dense(problem, CudaCoreRunner.dtypes)
     if device.sm_version < 90:
         raise UnsupportedError(f"it needs SM90 or later, not SM{device.sm_version}")
 

@@ -5,6 +5,7 @@ raster_m)``. On Blackwell and Rubin it runs on NVFP4, and one is ``(tile, cluste
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Any
@@ -84,11 +85,11 @@ class CutlassRunner(Runner):
         plan = _plan(problem, device.arch)
         return [_spec(device.arch, plan.written_dtype, sub_tactic), *plan.kernels(device)]
 
-    def all_kernels(self, arch: str, output_dtype: str) -> Iterable[tuple[SubTactic, KernelSpec]]:
-        if arch in _KERNELS:
-            for dtype, bias_pass in (output_dtype, False), ("float32", True):
-                for sub_tactic in _tactics(arch, dtype, bias_pass):
-                    yield sub_tactic, _spec(arch, dtype, sub_tactic)
+    def all_kernels(self, arch: str, layer: Problem) -> Iterable[tuple[SubTactic, KernelSpec]]:
+        _plan(replace(layer, m=128, n=128, k=128), arch)  # It raises if there are none.
+        for dtype, bias_pass in (layer.output_dtype, False), ("float32", True):
+            for sub_tactic in _tactics(arch, dtype, bias_pass):
+                yield sub_tactic, _spec(arch, dtype, sub_tactic)
         if arch == _HOPPER:
             yield ("decode", _DECODED_DTYPE), decode_kernel(arch, _DECODED_DTYPE)
 

@@ -1,11 +1,11 @@
-"""Writing an NVFP4 matrix out in 16 bits, for the backends that have no FP4 kernels on a GPU."""
+"""Writing an NVFP4 matrix out in 16 bits or FP8, for libraries that have no FP4 kernels."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 from autotune_model.runners import nvfp4
-from autotune_model.runners.compile.kernel_cache import kernel_cache
+from autotune_model.runners.compile.kernel_cache import has_optional_kernel, optional_kernel
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.torch_private import raw_stream
 from autotune_model.tactics.device import Device
@@ -18,13 +18,14 @@ VERSION = "d76d"
 
 
 def decode_kernel(arch: str, dtype_name: str) -> KernelSpec:
-    return KernelSpec("autotune_model.runners.kernels.decode", arch, (dtype_name,))
+    shortfall = nvfp4.FP8_SHORTFALL if dtype_name == "float8_e4m3fn" else 1.0
+    return KernelSpec("autotune_model.runners.kernels.decode", arch, (dtype_name, shortfall))
 
 
 def decode_kernels(device: Device, dtype_name: str) -> list[KernelSpec]:
     """The one that ``bind_decode`` loads, if any."""
     spec = decode_kernel(device.arch, dtype_name)
-    return [spec] if device.sm_version >= 90 and kernel_cache().is_available(spec) else []
+    return [spec] if has_optional_kernel(spec, device) else []
 
 
 def bind_decode(device: Device, dtype_name: str, k: int) -> Decode:
@@ -40,10 +41,9 @@ def bind_decode(device: Device, dtype_name: str, k: int) -> Decode:
         decoded = nvfp4.dequantize(packed[first_row : first_row + rows], scales, out.dtype)
         out.view(-1)[: rows * k].copy_(decoded.view(-1))
 
-    specs = decode_kernels(device, dtype_name)
-    if not specs:
+    kernel = optional_kernel(decode_kernel(device.arch, dtype_name), device)
+    if kernel is None:
         return decode_with_torch
-    kernel = kernel_cache().load(specs[0])
 
     def decode(packed: Tensor, scales: Tensor, first_row: int, rows: int, out: Tensor) -> None:
         kernel(

@@ -2,13 +2,10 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
+from autotune_model.runners.backends.kernel_launch import bind_kernel
 from autotune_model.runners.base import Launch, UnsupportedError
-from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
-from autotune_model.runners.nvfp4 import TILE_ROWS
-from autotune_model.runners.torch_private import raw_stream
+from autotune_model.runners.nvfp4 import TILE_ROWS, W4A16
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.problem import Problem
 
@@ -23,8 +20,39 @@ def is_ragged(k: int) -> bool:
     return k % 32 != 0
 
 
-def require_dense_nvfp4(problem: Problem) -> None:
-    if (problem.op, problem.dtype) != ("gemm", "nvfp4"):
+class Build(NamedTuple):
+    """All that a dense problem decides about a compiled kernel."""
+
+    ragged: bool
+    output_dtype: str
+    column_major: bool
+    is_act_packed: bool
+
+
+def build_of(problem: Problem) -> Build:
+    column_major = "column_major" in problem.form
+    return Build(is_ragged(problem.k), problem.output_dtype, column_major, problem.dtype != W4A16)
+
+
+def every_build(output_dtype: str, dtype: str) -> list[Build]:
+    layouts = (False,) if dtype == W4A16 else (False, True)
+    return [
+        Build(ragged, output_dtype, column_major, dtype != W4A16)
+        for column_major in layouts
+        for ragged in (False, True)
+    ]
+
+
+def compile_key(name: object, dtype: str) -> str:
+    return f"{name} {dtype}" if dtype == W4A16 else str(name)
+
+
+def alpha_stride(problem: Problem) -> int:
+    return int("feature_alpha" in problem.form)
+
+
+def require_dense(problem: Problem, dtypes: tuple[str, ...]) -> None:
+    if problem.op != "gemm" or problem.dtype not in dtypes:
         raise UnsupportedError(f"it has no {problem.dtype} {problem.op}")
     if max(problem.m, problem.n, problem.k) > 1 << 30 or problem.groups > MAX_GRID_SIZE:
         raise UnsupportedError(f"it takes sizes up to 2**30, and batches up to {MAX_GRID_SIZE}")
@@ -36,16 +64,18 @@ class DirectTactic(NamedTuple):
     features: int
     registers: int  # Of a thread, as compiled for SM90. It only informs the predictor.
     warps: int
+    steps: int = 1  # Along K, that a warp loads at once.
 
-    def spec(self, arch: str, ragged: bool, output_dtype: str) -> KernelSpec:
-        return KernelSpec(self.module, arch, (self.tokens, self.features, ragged, output_dtype))
+    def spec(self, arch: str, build: Build) -> KernelSpec:
+        options = (build.ragged, build.output_dtype, build.is_act_packed, self.steps)
+        return KernelSpec(self.module, arch, (self.tokens, self.features, *options))
 
     def geometry(self, k_per_warp: int, tensor_cores: bool) -> Geometry:
         resident_warps = 4 * (_REGISTERS_PER_SCHEDULER_LANE // self.registers)
         return Geometry(
             tile_m=self.tokens,
             tile_n=self.features,
-            tile_k=k_per_warp * self.warps,
+            tile_k=k_per_warp * self.steps * self.warps,
             cluster_m=1,
             cluster_n=1,
             split_k=1,
@@ -64,29 +94,6 @@ class DirectTactic(NamedTuple):
         m, n, k = problem.m, problem.n, problem.k
         if m > self.tokens * MAX_GRID_SIZE:
             raise UnsupportedError(f"M = {m} is too large for a tile of {self.tokens} tokens")
-        kernel = kernel_cache().load(self.spec(arch, is_ragged(k), problem.output_dtype))
         strides = (1, m) if "column_major" in problem.form else (n, 1)
-        sizes = (problem.groups, m, n, k, *strides, self.warps)
-
-        def launch(
-            act_fp4: Tensor,
-            weight: Tensor,
-            act_sf: Tensor,
-            weight_scale: Tensor,
-            alpha: Tensor,
-            bias: Tensor | None,
-            out: Tensor,
-        ) -> None:
-            kernel(
-                act_fp4.data_ptr(),
-                act_sf.data_ptr(),
-                weight.data_ptr(),
-                weight_scale.data_ptr(),
-                alpha.data_ptr(),
-                0 if bias is None else bias.data_ptr(),
-                out.data_ptr(),
-                raw_stream(out.get_device()),
-                *sizes,
-            )
-
-        return launch
+        sizes = (problem.groups, m, n, k, *strides, alpha_stride(problem), self.warps)
+        return bind_kernel(self.spec(arch, build_of(problem)), sizes)

@@ -11,21 +11,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune_model.runners.backends.direct_launch import is_ragged
+from autotune_model.runners.backends.direct_launch import compile_key, is_ragged
 from autotune_model.runners.backends.fused_launch import FusedTactic, decoded_row_bytes
+from autotune_model.runners.backends.kernel_launch import bind_kernel
 from autotune_model.runners.base import MAX_SCRATCH_BYTES, Runner, UnsupportedError
-from autotune_model.runners.compile.kernel_cache import Kernel, kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.grouped.glu import GLUS
 from autotune_model.runners.grouped.operands import GroupedLaunch, check_prob_form, why_invalid
 from autotune_model.runners.kernels import grouped_layout
 from autotune_model.runners.kernels.fused_layout import MAX_SPLIT_K, FusedLayout
-from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS
-from autotune_model.runners.torch_private import empty_strided, raw_stream
+from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, W4A16
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.grouped_form import GroupedForm, form_of
-from autotune_model.tactics.problem import Problem
+from autotune_model.tactics.problem import Problem, layer_of
 
 # Raise it with any change to the kernels' speed.
 VERSION = "1"
@@ -70,21 +69,35 @@ class _Tactic(NamedTuple):
 
 
 # Each is the best for some expert layer on an H100, or the best that needs no scratch memory.
+_NVFP4_TACTICS = (
+    _Tactic(FusedLayout(2, 8, 256, 2, False), 1),
+    _Tactic(FusedLayout(1, 8, 256, 3, False), 1),
+    _Tactic(FusedLayout(2, 16, 256, 2, False), 1, takes_ragged=True),
+    _Tactic(FusedLayout(2, 16, 256, 2, True), 2),
+    _Tactic(FusedLayout(1, 16, 256, 3, True), 1),
+    _Tactic(FusedLayout(3, 32, 256, 1, True), 4),
+    _Tactic(FusedLayout(2, 64, 256, 1, True), 4),
+    _Tactic(FusedLayout(3, 64, 256, 1, True), 4),
+    _Tactic(FusedLayout(2, 64, 128, 1, False), 1),
+    _Tactic(FusedLayout(3, 128, 128, 1, True), 4, takes_ragged=True),
+    _Tactic(FusedLayout(2, 224, 128, 1, True), 7),
+)
+_W4A16_TACTICS = (
+    _Tactic(FusedLayout(2, 8, 256, 2, False), 1),
+    _Tactic(FusedLayout(1, 8, 256, 3, False), 1),
+    _Tactic(FusedLayout(2, 16, 256, 2, False), 1, takes_ragged=True),
+    _Tactic(FusedLayout(2, 16, 256, 2, True), 2),
+    _Tactic(FusedLayout(3, 32, 256, 1, False), 4),
+    _Tactic(FusedLayout(3, 32, 256, 1, True), 4),
+    _Tactic(FusedLayout(2, 64, 256, 1, True), 4),
+    _Tactic(FusedLayout(3, 64, 256, 1, True), 4),
+    _Tactic(FusedLayout(3, 64, 128, 1, False), 4),
+    _Tactic(FusedLayout(3, 128, 128, 1, True), 4, takes_ragged=True),
+    _Tactic(FusedLayout(2, 224, 128, 1, True), 7),
+)
 _TACTICS = {
-    tactic.name: tactic
-    for tactic in (
-        _Tactic(FusedLayout(2, 8, 256, 2, False), 1),
-        _Tactic(FusedLayout(1, 8, 256, 3, False), 1),
-        _Tactic(FusedLayout(2, 16, 256, 2, False), 1, takes_ragged=True),
-        _Tactic(FusedLayout(2, 16, 256, 2, True), 2),
-        _Tactic(FusedLayout(1, 16, 256, 3, True), 1),
-        _Tactic(FusedLayout(3, 32, 256, 1, True), 4),
-        _Tactic(FusedLayout(2, 64, 256, 1, True), 4),
-        _Tactic(FusedLayout(3, 64, 256, 1, True), 4),
-        _Tactic(FusedLayout(2, 64, 128, 1, False), 1),
-        _Tactic(FusedLayout(3, 128, 128, 1, True), 4, takes_ragged=True),
-        _Tactic(FusedLayout(2, 224, 128, 1, True), 7),
-    )
+    dtype: {tactic.name: tactic for tactic in tactics}
+    for dtype, tactics in (("nvfp4", _NVFP4_TACTICS), (W4A16, _W4A16_TACTICS))
 }
 
 
@@ -97,26 +110,22 @@ class HopperGroupedRunner(Runner):
 
     def bind(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> GroupedLaunch:
         _require_support(problem, device)
-        tactic, split_k = _tactic(sub_tactic), split_k_of(problem, device.sm_count)
+        tactic, split_k = _tactic(sub_tactic, problem.dtype), split_k_of(problem, device.sm_count)
         if reason := _why_unfit(tactic, problem, split_k):
             raise UnsupportedError(reason)
         clusters = tactic.most_tiles(problem)
         if split_k == 1:
             clusters = min(clusters, device.sm_count * tactic.layout.ctas_per_sm)
-        kernel = kernel_cache().load(self.kernels(problem, device, sub_tactic)[0])
-        return _bind(kernel, problem, tactic.layout, clusters, split_k)
+        (spec,) = self.kernels(problem, device, sub_tactic)
+        return _bind(spec, problem, tactic.layout, clusters, split_k)
 
     def kernels(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> list[KernelSpec]:
-        form = form_of(problem.form)
-        options = (_is_ragged(problem), _epilogue(form), problem.output_dtype, form.has_prob)
-        return [_spec(_tactic(sub_tactic), *options)]
+        return [_spec(_tactic(sub_tactic, problem.dtype), _is_ragged(problem), layer_of(problem))]
 
-    def all_grouped_kernels(
-        self, arch: str, output_dtype: str, form: GroupedForm
-    ) -> Iterator[tuple[SubTactic, KernelSpec]]:
-        for ragged, (name, tactic) in product((False, True), _TACTICS.items()):
+    def all_kernels(self, arch: str, layer: Problem) -> Iterator[tuple[SubTactic, KernelSpec]]:
+        for ragged, (name, tactic) in product((False, True), _TACTICS[layer.dtype].items()):
             if arch == _ARCH and (tactic.takes_ragged or not ragged):
-                yield name, _spec(tactic, ragged, _epilogue(form), output_dtype, form.has_prob)
+                yield name, _spec(tactic, ragged, layer)
 
 
 def split_k_of(problem: Problem, sm_count: int) -> int:
@@ -125,7 +134,7 @@ def split_k_of(problem: Problem, sm_count: int) -> int:
     Every tactic then gives the same bits, and so a result with ``prob`` at one equals that without,
     whichever tactics the two forms were tuned to.
     """
-    tiles = max(next(iter(_TACTICS.values())).most_tiles(problem), 1)
+    tiles = max(_NVFP4_TACTICS[0].most_tiles(problem), 1)
     # Measured on an H100: one CTA for each SM is best, or up to two if K is long.
     ways = max(sm_count // tiles, 2 if tiles <= sm_count and problem.k >= 4096 else 1)
     return max(1, min(ways, problem.k // (2 * _SPLIT_TILE_K), MAX_SPLIT_K))
@@ -138,10 +147,10 @@ def _require_support(problem: Problem, device: Device) -> None:
         raise UnsupportedError(reason)
 
 
-def _tactic(sub_tactic: SubTactic) -> _Tactic:
-    if sub_tactic not in _TACTICS:
+def _tactic(sub_tactic: SubTactic, dtype: str) -> _Tactic:
+    if sub_tactic not in _TACTICS[dtype]:
         raise UnsupportedError(f"cutedsl has no grouped tactic {sub_tactic!r}")
-    return _TACTICS[sub_tactic]
+    return _TACTICS[dtype][sub_tactic]
 
 
 def _is_ragged(problem: Problem) -> bool:
@@ -152,14 +161,16 @@ def _epilogue(form: GroupedForm) -> str:
     return _EPILOGUES[form.variant, form.activation is not None]
 
 
-@cache
-def _spec(
-    tactic: _Tactic, ragged: bool, epilogue: str, output_dtype: str, has_prob: bool
-) -> KernelSpec:
-    dtype = "" if "quantized" in epilogue else output_dtype
+@lru_cache(maxsize=4096)
+def _spec(tactic: _Tactic, ragged: bool, layer: Problem) -> KernelSpec:
+    form = form_of(layer.form)
+    epilogue = _epilogue(form)
+    dtype = "" if "quantized" in epilogue else layer.output_dtype
     shape = (tuple(tactic.layout_for(epilogue)), tactic.widths)
-    module = "autotune_model.runners.kernels.fused_grouped"
-    return KernelSpec(module, _ARCH, (*shape, ragged, epilogue, dtype, has_prob))
+    options = (epilogue, dtype, form.has_prob, layer.dtype != W4A16)
+    return KernelSpec(
+        "autotune_model.runners.kernels.fused_grouped", _ARCH, (*shape, ragged, *options)
+    )
 
 
 def _why_unfit(tactic: _Tactic, problem: Problem, split_k: int) -> str | None:
@@ -176,7 +187,11 @@ def _why_unfit(tactic: _Tactic, problem: Problem, split_k: int) -> str | None:
 @lru_cache(maxsize=1024)
 def _candidates(problem: Problem, sm_count: int) -> tuple[Candidate, ...]:
     split_k = split_k_of(problem, sm_count)
-    fit = [tactic for tactic in _TACTICS.values() if not _why_unfit(tactic, problem, split_k)]
+    fit = [
+        tactic
+        for tactic in _TACTICS[problem.dtype].values()
+        if not _why_unfit(tactic, problem, split_k)
+    ]
     # With skewed routing, the best tile is about twice the mean group.
     wanted = min(max(2 * problem.m / problem.groups, 8), 128)
 
@@ -185,24 +200,26 @@ def _candidates(problem: Problem, sm_count: int) -> tuple[Candidate, ...]:
 
     fit.sort(key=misfit)
     worth_trying = [fit[0], *(tactic for tactic in fit[1:] if misfit(tactic) <= 4)]
-    form = form_of(problem.form)
-    return tuple(_candidate(tactic, form, split_k, _is_ragged(problem)) for tactic in worth_trying)
+    options = (form_of(problem.form), split_k, _is_ragged(problem), problem.dtype)
+    return tuple(_candidate(tactic, *options) for tactic in worth_trying)
 
 
 @cache
-def _candidate(tactic: _Tactic, form: GroupedForm, split_k: int, ragged: bool) -> Candidate:
+def _candidate(
+    tactic: _Tactic, form: GroupedForm, split_k: int, ragged: bool, dtype: str
+) -> Candidate:
     geometry = FusedTactic(tactic.layout_for(_epilogue(form)), True, split_k).geometry()
-    compile_key = str((tactic.name, _epilogue(form), form.has_prob, ragged))
-    return Candidate("cutedsl", tactic.name, geometry, _FAMILY, VERSION, compile_key)
+    key = compile_key((tactic.name, _epilogue(form), form.has_prob, ragged), dtype)
+    return Candidate("cutedsl", tactic.name, geometry, _FAMILY, VERSION, key)
 
 
 def _bind(
-    kernel: Kernel, problem: Problem, layout: FusedLayout, clusters: int, split_k: int
+    spec: KernelSpec, problem: Problem, layout: FusedLayout, clusters: int, split_k: int
 ) -> GroupedLaunch:
     form, m, n = form_of(problem.form), problem.m, problem.n
     glu_bits = struct.unpack("3i", struct.pack("3f", *GLUS[form.activation or "swiglu"]))
     sizes = (problem.groups, m, n, problem.k, clusters, split_k, *glu_bits)
-    scratch_bytes = layout.predecode * m * decoded_row_bytes(problem.k)
+    start = bind_kernel(spec, sizes, layout.predecode * m * decoded_row_bytes(problem.k))
     has_prob = form.has_prob
     dprob_parts = n // grouped_layout.FEATURES_PER_WARP * (form.variant == "backward" and has_prob)
     pads_scales = form.variant == "quantized" and form.output_features(n) % (BLOCK * TILE_BLOCKS)
@@ -213,10 +230,8 @@ def _bind(
         written = second.new_zeros((dprob_parts, m)) if dprob_parts else second
         if pads_scales:
             second.zero_()
-        scratch = empty_strided((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
-        tensors = (*operands[:8], out, written, scratch)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        kernel(*addresses, raw_stream(out.get_device()), *sizes)
+        act, alpha = operands[0], operands[4]
+        start(*operands, out, written, more=(alpha.dim() - 1, act.shape[0]))
         if dprob_parts:
             torch.sum(written, dim=0, out=second)
 

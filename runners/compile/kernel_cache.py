@@ -17,6 +17,7 @@ from autotune_model.runners.compile.kernel_file import ENTRY_POINT, file_name, i
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.compile.pool import CompilePool
 from autotune_model.tactics import settings
+from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError, TacticFailedError
 
 logger = logging.getLogger(__name__)
@@ -121,6 +122,15 @@ def kernel_cache() -> KernelCache:
 
 # The pool's threads do not survive a fork.
 os.register_at_fork(after_in_child=kernel_cache.cache_clear)
+
+
+def has_optional_kernel(spec: KernelSpec, device: Device) -> bool:
+    """For work that plain torch can also do. Our kernels overlap their launches, as SM90 allows."""
+    return device.sm_version >= 90 and kernel_cache().is_available(spec)
+
+
+def optional_kernel(spec: KernelSpec, device: Device) -> Kernel | None:
+    return kernel_cache().load(spec) if has_optional_kernel(spec, device) else None
 
 
 def _is_trusted(folder: Path) -> bool:

@@ -105,8 +105,6 @@ def why_invalid(problem: Problem) -> str | None:
         return f"offsets=None means one group, but weight holds {problem.groups} experts"
     if problem.m > MAX_ROWS:
         return f"the activation has {problem.m} rows, above the limit of {MAX_ROWS:,}"
-    if problem.dtype == W4A16 and form.variant:
-        return f"there is no {form.variant} form for 16-bit activations"
     multiple, reason = 1, ""
     if form.activation:
         multiple = GLU_RUN if form.variant == "backward" else 2 * GLU_RUN

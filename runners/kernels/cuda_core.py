@@ -23,7 +23,10 @@ _WEIGHT_BIAS = nvfp4_bits.LARGEST_DOUBLED
 
 class CudaCoreKernel(DirectKernel):
     pairs_per_warp = 32
-    sum_factor = 0.25
+
+    @property
+    def sum_factor(self) -> float:
+        return 0.25
 
     def accumulate(self, tokens: list[Pair], rows: list[Pair], sums: Value) -> None:
         decoded_tokens = [_decode_token(token) for token in tokens]
@@ -71,4 +74,4 @@ def _decode_token(pair: Pair) -> list[tuple[list[Value], Value, Value]]:
 
 
 def build(arch: str, *parameters: Any) -> Any:
-    return compile_entry(CudaCoreKernel(*parameters), arch, addresses=7, sizes=7)
+    return compile_entry(CudaCoreKernel(*parameters), arch, addresses=8, sizes=8)

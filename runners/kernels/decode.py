@@ -1,4 +1,4 @@
-"""NVFP4 to 16-bit floats, for the backends that multiply a decoded copy."""
+"""NVFP4 to 16-bit floats or E4M3, for the backends that multiply a decoded copy."""
 
 from typing import Any
 
@@ -15,8 +15,9 @@ _ROWS_PER_THREAD = 8
 
 
 class DecodeKernel:
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, shortfall: float) -> None:
         self.dtype = dtype
+        self.shortfall = shortfall  # Values come out this many times too small.
 
     @cute.jit
     def __call__(
@@ -51,8 +52,10 @@ class DecodeKernel:
         ]
         for step in cutlass.range_constexpr(_ROWS_PER_THREAD):
             decoded = nvfp4_bits.decode_word_to_floats(words[step], block_scales[step])
+            if cutlass.const_expr(self.shortfall != 1):
+                decoded = [value / self.shortfall for value in decoded]
             floats.store_run(out, 8 * indices[step], decoded, self.dtype, inside[step])
 
 
-def build(arch: str, dtype: str) -> Any:
-    return compile_entry(DecodeKernel(dtype), arch, addresses=3, sizes=2)
+def build(arch: str, dtype: str, shortfall: float) -> Any:
+    return compile_entry(DecodeKernel(dtype, shortfall), arch, addresses=3, sizes=2)

@@ -13,31 +13,45 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
 from autotune_model.runners.kernels import floats, nvfp4_bits, ptx
-from autotune_model.runners.kernels.column_operand import Packed, batch_entry
+from autotune_model.runners.kernels.column_operand import Matrix, batch_entry
 from autotune_model.runners.kernels.ptx import Value
 
 _MAX_WARPS = 16
 
 
 class Pair(NamedTuple):
-    words: list[Value]
-    two_scales: Value  # In the low bytes. Zero past the end of the row.
+    words: list[Value]  # Four of NVFP4, or sixteen of a 16-bit activation.
+    two_scales: Value = None  # In the low bytes. Zero past the end of the row.
 
 
 class DirectKernel(ABC):
     pairs_per_warp: int  # In one step along K.
-    sum_factor: float  # Undoes what decoding did to the operands' size.
 
-    def __init__(self, tokens: int, rows: int, ragged: bool, output_dtype: str) -> None:
+    def __init__(
+        self,
+        tokens: int,
+        rows: int,
+        ragged: bool,
+        output_dtype: str,
+        is_act_packed: bool,
+        steps: int,
+    ) -> None:
         """``ragged``: K is no multiple of 32, so rows are aligned to only 8 bytes."""
         self.tokens = tokens
         self.rows = rows
         self.ragged = ragged
         self.output_dtype = output_dtype
+        self.is_act_packed = is_act_packed  # Or else it is in the output's dtype.
+        self.steps = steps  # Whose weights are loaded at once. One if the activation is packed.
         # Lanes that are not spread along K are spread over rows and tokens.
         self.lane_groups = 32 // self.pairs_per_warp
         self.rows_per_thread = rows // self.lane_groups
         self.tokens_per_thread = tokens // self.lane_groups
+
+    @property
+    @abstractmethod
+    def sum_factor(self) -> float:
+        """Undoes what decoding did to the operands' size."""
 
     @abstractmethod
     def accumulate(self, tokens: list[Pair], rows: list[Pair], sums: Value) -> None:
@@ -51,12 +65,13 @@ class DirectKernel(ABC):
     def __call__(
         self,
         act_values: Int64,
-        act_scales: Int64,
         weight_values: Int64,
+        act_scales: Int64,
         weight_scales: Int64,
         alpha: Int64,
         bias: Int64,
         out: Int64,
+        scratch: Int64,
         stream: CUstream,
         batch: Int32,
         m: Int32,
@@ -64,12 +79,14 @@ class DirectKernel(ABC):
         k: Int32,
         token_stride: Int32,
         feature_stride: Int32,
+        alpha_stride: Int32,
         warps: Int32,
     ) -> None:
-        act = Packed(act_values, act_scales, m, k)
-        weight = Packed(weight_values, weight_scales, n, k)
+        act = Matrix(act_values, act_scales, m, k)
+        weight = Matrix(weight_values, weight_scales, n, k)
         ctas = cute.ceil_div(n, 128) * (128 // self.rows)
-        self._kernel(act, weight, alpha, bias, out, (token_stride, feature_stride)).launch(
+        strides = (token_stride, feature_stride, alpha_stride)
+        self._kernel(act, weight, alpha, bias, out, strides).launch(
             grid=(ctas, cute.ceil_div(m, self.tokens), batch),
             block=(32 * warps, 1, 1),
             max_number_threads=(32 * _MAX_WARPS, 1, 1),
@@ -84,7 +101,7 @@ class DirectKernel(ABC):
         return (group >> 5) * 128 + (group & 31) + 32 * (index & 3)
 
     def _addresses(
-        self, packed: Packed, rows: list[Value], run: int
+        self, packed: Matrix, rows: list[Value], run: int
     ) -> tuple[list[Value], list[Value]]:
         """Of each row's values, and of the scales of each ``run`` of rows."""
         # Rows past the end repeat the last, and are never stored. Scales are padded that far.
@@ -107,14 +124,16 @@ class DirectKernel(ABC):
         values, scales = addresses
         value_offset, scale_offset = self._offsets(pair, k)
         blocks_left = (k >> 4) - 2 * pair
+        # A 16-bit activation needs all the room that there is in L1.
+        space = "global" if self.is_act_packed else "global.L1::no_allocate"
         if self.ragged:
             words = [
-                ptx.load("global", start + value_offset, 8)
-                + ptx.load("global", start + value_offset + 8, 8, blocks_left > 1)
+                ptx.load(space, start + value_offset, 8)
+                + ptx.load(space, start + value_offset + 8, 8, blocks_left > 1)
                 for start in values
             ]
         else:
-            words = [ptx.load("global", start + value_offset, 16) for start in values]
+            words = [ptx.load(space, start + value_offset, 16) for start in values]
         run_bytes = 4 * len(values) // len(scales)
         fours = [word for at in scales for word in ptx.load("global", at + scale_offset, run_bytes)]
         # Padding may hold NaN, which a zero value would not cancel.
@@ -124,9 +143,36 @@ class DirectKernel(ABC):
             for row_words, four in zip(words, fours, strict=True)
         ]
 
+    def _token_addresses(self, act: Matrix, entry: Value, tokens: list[Value]) -> Value:
+        if self.is_act_packed:
+            return self._addresses(batch_entry(act, entry), tokens, 1)
+        return [act.values + 2 * Int64(cutlass.min(at, act.rows - 1)) * act.k for at in tokens]
+
+    def _load_tokens(self, addresses: Value, pair: Value, k: Value) -> list[Pair]:
+        if self.is_act_packed:
+            return self._load(addresses, pair, k)
+        # Past the row's end it reads its own last block again, which the weights' zeros cancel.
+        first = 64 * cutlass.min(pair, (k - 1) >> 5)
+        second = cutlass.min(first + 32, 2 * k - 32) if self.ragged else first + 32
+        offsets = (first, first + 16, second, second + 16)
+        return [
+            Pair([word for at in offsets for word in ptx.load("global", start + at, 16)])
+            for start in addresses
+        ]
+
+    def _add_steps(self, tokens: Value, rows: Value, pair: Value, k: Value, sums: Value) -> None:
+        """``tokens`` and ``rows`` are addresses."""
+        if self.is_act_packed:
+            self.accumulate(self._load_tokens(tokens, pair, k), self._load(rows, pair, k), sums)
+            return
+        # The weights come from further away, so their loads go first.
+        pairs = [pair + step * self.pairs_per_warp for step in range(self.steps)]
+        for at, row_pairs in [(at, self._load(rows, at, k)) for at in pairs]:
+            self.accumulate(self._load_tokens(tokens, at, k), row_pairs, sums)
+
     @cute.kernel
     def _kernel(
-        self, act: Packed, weight: Packed, alpha: Int64, bias: Int64, out: Int64, strides: Value
+        self, act: Matrix, weight: Matrix, alpha: Int64, bias: Int64, out: Int64, strides: Value
     ) -> None:
         cute.arch.griddepcontrol_launch_dependents()
         thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
@@ -138,19 +184,22 @@ class DirectKernel(ABC):
         rows = [self._row(lane_group * count + index) for index in range(count)]
         tokens = [first_token + lane_group + at for at in range(0, self.tokens, self.lane_groups)]
         weight_addresses = self._addresses(batch_entry(weight, entry), rows, min(count, 4))
-        act_addresses = self._addresses(batch_entry(act, entry), tokens, 1)
+        act_addresses = self._token_addresses(act, entry, tokens)
         sums = cute.make_rmem_tensor(self.tokens * self.rows * self.pairs_per_warp // 32, Float32)
         sums.fill(0.0)
 
-        first_pair, stride = warp * self.pairs_per_warp, warps * self.pairs_per_warp
-        # Safe while the previous kernel still runs, as L2 is coherent.
-        self._prefetch(weight_addresses, first_pair + lane_pair, k)
+        pairs = self.pairs_per_warp * self.steps
+        if cutlass.const_expr(self.is_act_packed):
+            # Safe while the previous kernel still runs, as L2 is coherent. Ahead of 16-bit
+            # activations that kernel is mostly torch's, which none overlaps: there it costs 3%.
+            self._prefetch(weight_addresses, warp * pairs + lane_pair, k)
+        else:
+            own_row = cutlass.min(self._row(thread % self.rows), weight.rows - 1)  # Of its outputs.
+            alpha += 4 * Int64(own_row * strides[2])
         cute.arch.griddepcontrol_wait()
         factor = ptx.load("global", alpha, 4, dtype=Float32)[0] * self.sum_factor
-        for pair in cutlass.range(first_pair, cute.ceil_div(k, 32), stride, unroll=1):
-            token_pairs = self._load(act_addresses, pair + lane_pair, k)
-            row_pairs = self._load(weight_addresses, pair + lane_pair, k)
-            self.accumulate(token_pairs, row_pairs, sums)
+        for pair in cutlass.range(warp * pairs, cute.ceil_div(k, 32), warps * pairs, unroll=1):
+            self._add_steps(act_addresses, weight_addresses, pair + lane_pair, k, sums)
 
         outputs = self.tokens * self.rows
         partials = Int32(cute.arch.get_dyn_smem(Float32).toint())

@@ -6,14 +6,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint8, const_expr
 
-from autotune_model.runners.kernels import column_operand, nvfp4_bits, ptx
-from autotune_model.runners.kernels.column_operand import Packed
+from autotune_model.runners.kernels import ptx
+from autotune_model.runners.kernels.column_operand import ColumnFormat, Matrix
 from autotune_model.runners.kernels.fused_layout import MAX_SPLIT_K, FusedLayout
 from autotune_model.runners.kernels.fused_pipeline import Operands, Pipeline, Tile
 from autotune_model.runners.kernels.ptx import Value
-
-# Both operands are decoded too small, and alpha makes up for it.
-SUM_SHORTFALL = nvfp4_bits.DECODED_SHORTFALL**2
 
 _CONSUMER_BARRIER = 1
 
@@ -27,10 +24,12 @@ class FusedKernel(ABC):
     # Adjacent warps that always call ``store`` together, with the same columns.
     warps_per_store = 1
 
-    def __init__(self, layout: FusedLayout, ragged: bool, widths: int = 1) -> None:
+    def __init__(
+        self, layout: FusedLayout, ragged: bool, columns: ColumnFormat, widths: int = 1
+    ) -> None:
         """``widths``: of MMA, evenly spaced, for tiles that are not full. Split-K needs one."""
         self.layout = layout
-        self.pipeline = Pipeline(layout, ragged, widths)
+        self.pipeline = Pipeline(layout, ragged, widths, columns)
 
     def expects_tile(self, operands: Operands, job: Value, table: Value) -> Value:
         """Called by every thread, while the previous kernel may still run.
@@ -74,8 +73,8 @@ class FusedKernel(ABC):
     @cute.jit
     def launch(
         self,
-        row: Packed,
-        column: Packed,
+        row: Matrix,
+        column: Matrix,
         entries: tuple[Value, Value],
         decoded: Value,
         job: Value,
@@ -84,7 +83,7 @@ class FusedKernel(ABC):
         stream: Value,
     ) -> None:
         if const_expr(self.layout.predecode):
-            column_operand.predecode(column, entries[1], decoded, stream)
+            self.pipeline.columns.predecode(column, entries[1], decoded, stream)
         operands = self.pipeline.describe_operands(row, column, entries, decoded)
         self._kernel(operands, job, split_k).launch(
             grid=(split_k, clusters, 1),

@@ -8,9 +8,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
 from autotune_model.runners.kernels import floats, ptx, tile_order
-from autotune_model.runners.kernels.column_operand import Packed
+from autotune_model.runners.kernels.column_operand import Matrix, column_format
 from autotune_model.runners.kernels.entry import compile_entry
-from autotune_model.runners.kernels.fused import SUM_SHORTFALL, FusedKernel
+from autotune_model.runners.kernels.fused import FusedKernel
 from autotune_model.runners.kernels.fused_layout import FusedLayout
 from autotune_model.runners.kernels.fused_pipeline import Operands, Tile
 from autotune_model.runners.kernels.ptx import Value
@@ -18,6 +18,7 @@ from autotune_model.runners.kernels.ptx import Value
 
 class _Job(NamedTuple):
     alpha: Value
+    alpha_stride: Value  # From row to row.
     row_bias: Value  # Each is 0 for none.
     column_bias: Value
     out: Value
@@ -27,7 +28,7 @@ class _Job(NamedTuple):
 
 
 class _Context(NamedTuple):
-    alpha: Value
+    alphas: list[Value]
     row: Value  # The thread's first.
     origin: Value  # Index in the output of that row's column 0.
     row_biases: list[Value]
@@ -40,35 +41,41 @@ class DenseKernel(FusedKernel):
         ragged: bool,
         output_dtype: str,
         rows_adjacent: bool,
+        is_act_packed: bool,
     ) -> None:
         """``rows_adjacent``: in the output. That commonest form takes no column bias."""
-        super().__init__(layout, ragged)
+        super().__init__(layout, ragged, column_format("nvfp4" if is_act_packed else output_dtype))
+        self.is_act_packed = is_act_packed
         self.output_dtype = output_dtype
         self.rows_adjacent = rows_adjacent
 
     @cute.jit
     def __call__(
         self,
-        row_values: Int64,
-        row_scales: Int64,
-        column_values: Int64,
-        column_scales: Int64,
+        act_values: Int64,
+        weight_values: Int64,
+        act_scales: Int64,
+        weight_scales: Int64,
         alpha: Int64,
-        row_bias: Int64,
-        column_bias: Int64,
+        bias: Int64,
         out: Int64,
         decoded: Int64,
         stream: CUstream,
         batch: Int32,
-        rows: Int32,
-        columns: Int32,
+        m: Int32,
+        n: Int32,
         k: Int32,
+        alpha_stride: Int32,
+        swap_ab: Int32,
         clusters: Int32,
         split_k: Int32,
     ) -> None:
-        row = Packed(row_values, row_scales, rows, k)
-        column = Packed(column_values, column_scales, columns, k)
-        job = _Job(alpha, row_bias, column_bias, out, batch, rows, columns)
+        # Of each operand: its values, its scales, its rows, and the bias that runs along them.
+        act, weight = (act_values, act_scales, m, Int64(0)), (weight_values, weight_scales, n, bias)
+        first, second = _choose(swap_ab != 0, weight, act), _choose(swap_ab != 0, act, weight)
+        row = Matrix(first[0], first[1], first[2], k)
+        column = Matrix(second[0], second[1], second[2], k)
+        job = _Job(alpha, alpha_stride, first[3], second[3], out, batch, row.rows, column.rows)
         self.launch(row, column, (batch, batch), decoded, job, clusters, split_k, stream)
 
     def _tile_counts(self, job: _Job) -> tuple[Value, Value]:
@@ -87,12 +94,19 @@ class DenseKernel(FusedKernel):
         return Tile(entry, entry, row * self.layout.tile_rows, first_column, job.columns, 0, 0)
 
     def begin_tile(self, operands: Operands, job: _Job, tile: Tile, rows: list[Value]) -> _Context:
-        alpha = ptx.load("global", job.alpha, 4, dtype=Float32)[0] * SUM_SHORTFALL
         row = tile.first_row + rows[0]
+        if self.is_act_packed:  # A register less, which the largest tiles need.
+            alphas = 2 * [self._alpha(job, Int32(0))]
+        else:
+            alphas = [self._alpha(job, cutlass.min(row + step, job.rows - 1)) for step in range(2)]
         entry_origin = Int64(tile.row_entry) * job.rows * job.columns
         origin = entry_origin + (row if self.rows_adjacent else Int64(row) * job.columns)
         biases = [self._bias(job.row_bias, row + step, job.rows) for step in range(2)]
-        return _Context(alpha, row, origin, biases)
+        return _Context(alphas, row, origin, biases)
+
+    def _alpha(self, job: _Job, row: Value) -> Value:
+        alpha = ptx.load("global", job.alpha + 4 * Int64(row * job.alpha_stride), 4, dtype=Float32)
+        return alpha[0] * self.pipeline.columns.sum_shortfall
 
     def _bias(self, bias: Value, index: Value, end: Value) -> Value:
         wanted = (bias != 0) & (index < end)
@@ -100,7 +114,7 @@ class DenseKernel(FusedKernel):
 
     def store(self, job: _Job, context: _Context, column: Value, sums: list[list[Value]]) -> None:
         results = [
-            [ptx.fma(totals[row], context.alpha, context.row_biases[row]) for row in range(2)]
+            [ptx.fma(totals[row], context.alphas[row], context.row_biases[row]) for row in range(2)]
             for totals in sums
         ]
         if self.rows_adjacent:
@@ -130,6 +144,10 @@ class DenseKernel(FusedKernel):
                     floats.store_element(job.out, place, lines[line][step], dtype, inside)
 
 
+def _choose(condition: Value, these: tuple[Value, ...], those: tuple[Value, ...]) -> list[Value]:
+    return [cutlass.select_(condition, *pair) for pair in zip(these, those, strict=True)]
+
+
 def build(arch: str, layout: tuple[Any, ...], *options: Any) -> Any:
     kernel = DenseKernel(FusedLayout(*layout), *options)
-    return compile_entry(kernel, arch, addresses=9, sizes=6)
+    return compile_entry(kernel, arch, addresses=8, sizes=8)

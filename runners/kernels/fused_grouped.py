@@ -2,19 +2,31 @@
 
 from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint8
 
-from autotune_model.runners.kernels import ptx, tile_order
-from autotune_model.runners.kernels.column_operand import Packed
+from autotune_model.runners.kernels import floats, ptx, tile_order
+from autotune_model.runners.kernels.column_operand import (
+    ColumnFormat,
+    Matrix,
+    Nvfp4Columns,
+    column_format,
+)
 from autotune_model.runners.kernels.entry import compile_entry
 from autotune_model.runners.kernels.fused import FusedKernel
 from autotune_model.runners.kernels.fused_layout import FusedLayout
 from autotune_model.runners.kernels.fused_pipeline import Operands, Tile
 from autotune_model.runners.kernels.glu import Glu
 from autotune_model.runners.kernels.group_table import Groups, GroupTable, end_of
-from autotune_model.runners.kernels.grouped_epilogues import EPILOGUES, Context, Epilogue, Outputs
+from autotune_model.runners.kernels.grouped_epilogues import (
+    EPILOGUES,
+    Context,
+    Epilogue,
+    Outputs,
+    Scaling,
+)
 from autotune_model.runners.kernels.grouped_layout import table_bytes
 from autotune_model.runners.kernels.ptx import Value
 
@@ -22,12 +34,22 @@ from autotune_model.runners.kernels.ptx import Value
 class _Job(NamedTuple):
     groups: Groups
     alpha: Value
+    alpha_stride: Value  # From feature to feature.
+    bias: Value  # Zero for none.
     outputs: Outputs
 
 
 class GroupedKernel(FusedKernel):
-    def __init__(self, layout: FusedLayout, widths: int, ragged: bool, epilogue: Epilogue) -> None:
-        super().__init__(layout, ragged, widths)
+    def __init__(
+        self,
+        layout: FusedLayout,
+        widths: int,
+        ragged: bool,
+        epilogue: Epilogue,
+        columns: ColumnFormat,
+    ) -> None:
+        super().__init__(layout, ragged, columns, widths)
+        self.is_act_packed = isinstance(columns, Nvfp4Columns)
         self.warps_per_store = 2 if epilogue.is_quantized else 1
         self.table = GroupTable(layout.tile_columns, widths)
         self.epilogue = epilogue
@@ -43,6 +65,8 @@ class GroupedKernel(FusedKernel):
         offsets: Int64,
         prob: Int64,
         extra: Int64,
+        bias: Int64,
+        tokens: Int64,
         out: Int64,
         second: Int64,
         decoded: Int64,
@@ -56,11 +80,14 @@ class GroupedKernel(FusedKernel):
         gain_bits: Int32,
         offset_bits: Int32,
         limit_bits: Int32,
+        alpha_stride: Int32,
+        stored_rows: Int32,
     ) -> None:
-        weight = Packed(weight_values, weight_scales, n, k)
-        act = Packed(act_values, act_scales, m, k)
+        weight = Matrix(weight_values, weight_scales, n, k)
+        act = Matrix(act_values, act_scales, m, k, tokens, stored_rows)
         glu = Glu(*[bits.bitcast(Float32) for bits in (gain_bits, offset_bits, limit_bits)])
-        job = _Job(Groups(offsets, experts, m), alpha, Outputs(prob, extra, out, second, m, n, glu))
+        outputs = Outputs(prob, extra, out, second, m, n, glu)
+        job = _Job(Groups(offsets, experts, m), alpha, alpha_stride, bias, outputs)
         self.launch(weight, act, (experts, Int32(1)), decoded, job, clusters, split_k, stream)
 
     def rows_of(self, thread: Value) -> list[Value]:
@@ -95,10 +122,27 @@ class GroupedKernel(FusedKernel):
         return Tile(run.expert, Int32(0), row * layout.tile_rows, first_column, run.end, 0, 0)
 
     def begin_tile(self, operands: Operands, job: _Job, tile: Tile, rows: list[Value]) -> Context:
-        alpha = ptx.load("global", job.alpha + 4 * tile.row_entry, 4, dtype=Float32)[0]
+        if self.is_act_packed:
+            alphas = 2 * ptx.load("global", job.alpha + 4 * tile.row_entry, 4, dtype=Float32)
+            biases = None
+        else:
+            n = job.outputs.n
+            places = [
+                Int64(tile.row_entry) * n + cutlass.min(tile.first_row + row, n - 1) for row in rows
+            ]
+            alphas = [self._alpha(job, tile, place) for place in places]
+            biases = [
+                floats.load_element(job.bias, place, self.epilogue.dtype, job.bias != 0)
+                for place in places
+            ]
+        scaling = Scaling(alphas, biases)
         ring = Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint())
         staging = ring + self.pipeline.shared_bytes + table_bytes(self.table.widths)
-        return self.epilogue.begin_tile(job.outputs, alpha, tile, rows[0], staging)
+        return self.epilogue.begin_tile(job.outputs, scaling, tile, rows[0], staging)
+
+    def _alpha(self, job: _Job, tile: Tile, place: Value) -> Value:
+        index = cutlass.select_(job.alpha_stride != 0, place, Int64(tile.row_entry))
+        return ptx.load("global", job.alpha + 4 * index, 4, dtype=Float32)[0]
 
     def store(self, job: _Job, context: Context, column: Value, sums: list[list[Value]]) -> None:
         self.store_octets(job, context, column, [sums])
@@ -115,8 +159,10 @@ def build(
     epilogue: str,
     output_dtype: str,
     has_prob: bool,
+    is_act_packed: bool,
 ) -> Any:
     """``ragged``: rows of the operands, or of the output, are not aligned for wide accesses."""
-    stores = EPILOGUES[epilogue](output_dtype, has_prob, ragged)
-    kernel = GroupedKernel(FusedLayout(*layout), widths, ragged, stores)
-    return compile_entry(kernel, arch, addresses=11, sizes=9)
+    columns = column_format("nvfp4" if is_act_packed else output_dtype)
+    stores = EPILOGUES[epilogue](output_dtype, has_prob, ragged, columns.sum_shortfall)
+    kernel = GroupedKernel(FusedLayout(*layout), widths, ragged, stores, columns)
+    return compile_entry(kernel, arch, addresses=13, sizes=11)

@@ -1,7 +1,7 @@
 """The fused kernel's compile-time shape, and the resources that follow from it.
 
-Both operands have one format, so the kernel does not know which is the weight. Its "row" operand
-is decoded in registers, as WGMMA's A. Its "column" operand is read from shared memory, as B.
+Its "row" operand is NVFP4, and is decoded in registers, as WGMMA's A. Its "column" operand is NVFP4
+or 16-bit, and is read from shared memory, as B. Where both are NVFP4, either may be the weight.
 """
 
 from typing import NamedTuple
@@ -24,9 +24,17 @@ class FusedLayout(NamedTuple):
     tile_columns: int
     tile_k: int
     ctas_per_sm: int
-    # An earlier kernel decodes the column operand once, instead of each CTA decoding its own tile.
+    # An earlier kernel decodes or permutes the column operand once, not each CTA its own tile.
     predecode: bool
     extra_bytes: int = 0  # Of shared memory after the stages, for a subclass of the kernel.
+    # TMA reads a 16-bit column operand where it lies, and the row operand is regrouped to match.
+    # That makes decoding half as dear again, which wide tiles hide. It needs a tile_k of one chunk.
+    in_order: bool = False
+
+    @property
+    def copies_columns(self) -> bool:
+        """Whether TMA loads them, and not the loading warps' own threads."""
+        return self.predecode or self.in_order
 
     @property
     def tile_rows(self) -> int:

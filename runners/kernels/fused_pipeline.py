@@ -4,22 +4,23 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float16, Float32, Int32, Int64, Uint8, const_expr
+from cutlass import BFloat16, Float16, Float32, Int32, Int64, Uint8, const_expr
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from autotune_model.runners.kernels import column_operand, nvfp4_bits, ptx
-from autotune_model.runners.kernels.column_operand import Packed
+from autotune_model.runners.kernels.column_loader import ColumnLoader
+from autotune_model.runners.kernels.column_operand import ColumnFormat, Matrix
 from autotune_model.runners.kernels.fused_layout import CHUNK_K, MMA_ROWS, FusedLayout
 from autotune_model.runners.kernels.ptx import Value
 
-# fp16 elements in a row of WGMMA's 128-byte swizzle.
+# 16-bit elements in a row of WGMMA's 128-byte swizzle.
 _SWIZZLE_K = 64
 _MMA_K = 16
 
 
 class Operands(NamedTuple):
-    row: Packed
-    column: Packed
+    row: Matrix
+    column: Matrix
     # TMA atoms and their coordinate tensors, or None where TMA is not used.
     row_atom: Value
     row_coordinates: Value
@@ -42,8 +43,12 @@ class Tile(NamedTuple):
 class Pipeline:
     """Holds compile-time facts only. ``ring`` is the shared-memory address of the first stage."""
 
-    def __init__(self, layout: FusedLayout, ragged: bool, widths: int) -> None:
+    def __init__(
+        self, layout: FusedLayout, ragged: bool, widths: int, columns: ColumnFormat
+    ) -> None:
         self.layout = layout
+        self.columns = columns
+        self.dtype = {"float16": Float16, "bfloat16": BFloat16}[columns.mma_dtype]
         # A tile that is not full loads and multiplies only as many of these steps as it needs.
         self.column_step = layout.tile_columns // widths
         # TMA needs rows of a multiple of 16 bytes. Other rows are copied 8 bytes at a time.
@@ -54,25 +59,36 @@ class Pipeline:
         self.shared_bytes = self.barriers_offset + 2 * 8 * layout.stages
         # Warps take stages in turn, which hides each one's load latency. More warps than stages
         # could run two laps ahead, which a barrier's parity cannot tell from none.
-        self.loading_warps = min(4, layout.stages) if ragged or not layout.predecode else 1
+        self.loading_warps = min(4, layout.stages) if ragged or not layout.copies_columns else 1
+        self.loader = ColumnLoader(layout, columns)
 
     def describe_operands(
-        self, row: Packed, column: Packed, entries: tuple[Value, Value], decoded: Value
+        self, row: Matrix, column: Matrix, entries: tuple[Value, Value], decoded: Value
     ) -> Operands:
         """On the host. ``decoded`` is the address of the predecoded column operand."""
         row_copy = column_copy = (None, None)
         if not self.ragged:
             shape = (row.rows, row.k >> 1, entries[0])
             row_copy = _tma_load(row.values, Uint8, shape, self._row_box())
-        if self.layout.predecode:
-            shape = (column.rows, cute.ceil_div(column.k, CHUNK_K) * CHUNK_K, entries[1])
+        if self.layout.copies_columns:
+            address, k = column.values, column.k
+            if self.layout.predecode:
+                address, k = decoded, cute.ceil_div(column.k, CHUNK_K) * CHUNK_K
             box = self._column_box(self.column_step, _SWIZZLE_K)
-            column_copy = _tma_load(decoded, Float16, shape, box)
+            column_copy = _tma_load(address, self.dtype, (column.rows, k, entries[1]), box)
         return Operands(row, column, *row_copy, *column_copy)
 
     def _row_box(self) -> Value:
         row_bytes = self.layout.tile_k // 2
+        if self.layout.in_order:
+            # Eight rows are read at the same place, which must lie in different banks.
+            atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW64, Uint8)
+            return cute.tile_to_shape(atom, (self.layout.tile_rows, row_bytes), order=(0, 1))
         return cute.make_layout((self.layout.tile_rows, row_bytes), stride=(row_bytes, 1))
+
+    def _swizzled(self, offset: Value) -> Value:
+        """Where a byte of ``_row_box`` lies."""
+        return offset ^ ((offset >> 3) & 0x30) if self.layout.in_order else offset
 
     def width_of(self, tile: Tile) -> Value:
         if self.column_step == self.layout.tile_columns:
@@ -81,7 +97,7 @@ class Pipeline:
         return cutlass.min(steps * self.column_step, self.layout.tile_columns)
 
     def _column_box(self, width: int, k: int) -> Value:
-        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, Float16)
+        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, self.dtype)
         whole = cute.tile_to_shape(atom, (self.layout.tile_columns, k), order=(0, 1))
         if width == self.layout.tile_columns:
             return whole
@@ -89,12 +105,15 @@ class Pipeline:
         return cute.make_composed_layout(whole.inner, 0, first)
 
     def _column_tensor(self, address: Value, width: int, k: int) -> Value:
-        box = self._column_box(width, k)
-        pointer = cute.recast_ptr(_shared_pointer(Float16, address, 1024), box.inner)
-        return cute.make_tensor(pointer, box.outer)
+        return _swizzled_tensor(self.dtype, address, self._column_box(width, k))
+
+    def _rows_address(self, ring: Value, stage: Value) -> Value:
+        return ring + self.rows_offset + stage * self.layout.row_stage_bytes
 
     def _row_tensor(self, ring: Value, stage: Value) -> Value:
-        address = ring + self.rows_offset + stage * self.layout.row_stage_bytes
+        address = self._rows_address(ring, stage)
+        if self.layout.in_order:
+            return _swizzled_tensor(Uint8, address, self._row_box())
         return cute.make_tensor(_shared_pointer(Uint8, address, 128), self._row_box())
 
     def _scales_address(self, ring: Value, stage: Value) -> Value:
@@ -114,7 +133,7 @@ class Pipeline:
     def initialise(self, ring: Value) -> None:
         # Every thread arrives for its own accesses. One for each warp is no faster, and
         # compute-sanitizer cannot follow that.
-        fillers = 1 + 32 * (not self.layout.predecode) + 32 * self.ragged
+        fillers = 1 + 32 * (not self.layout.copies_columns) + 32 * self.ragged
         if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
             with cute.arch.elect_one():
                 for stage in cutlass.range_constexpr(self.layout.stages):
@@ -128,7 +147,7 @@ class Pipeline:
     @cute.jit
     def prefetch(self, ring: Value, operands: Operands, tile: Tile, warp: Value) -> None:
         """Start the first stages towards L2, which is safe while the previous kernel still runs."""
-        if const_expr(self.layout.predecode):
+        if const_expr(self.layout.copies_columns):
             cpasync.prefetch_descriptor(operands.column_atom)
         if const_expr(not self.ragged):
             end = cutlass.min(tile.k_tile_end, tile.first_k_tile + self.layout.stages)
@@ -146,7 +165,7 @@ class Pipeline:
         target = self._row_tensor(ring, stage)
         return _tma_partition(operands.row_atom, operands.row_coordinates, corner, target)
 
-    def _scale_runs(self, row: Packed, tile: Tile, k_tile: Value) -> list[tuple[Value, Value]]:
+    def _scale_runs(self, row: Matrix, tile: Tile, k_tile: Value) -> list[tuple[Value, Value]]:
         """Address and size of a stage's scales, for each band of rows."""
         scales = column_operand.batch_entry(row, tile.row_entry).scales
         tiles_per_stage = self.layout.tile_k // 64
@@ -164,25 +183,27 @@ class Pipeline:
     def fill(self, ring: Value, operands: Operands, tile: Tile, step: Value, warp: Value) -> None:
         """Load this warp's stages of a tile. ``step`` counts the stages of earlier tiles."""
         skipped = (warp + self.loading_warps - step % self.loading_warps) % self.loading_warps
+        own = self.loader.own_columns(operands.column, tile.first_column, tile.column_end)
         for k_tile in range(tile.first_k_tile + skipped, tile.k_tile_end, self.loading_warps):
             stage, lap = self._stage_and_lap(step + k_tile - tile.first_k_tile)
-            self._fill_stage(ring, operands, tile, k_tile, stage, lap)
+            self._fill_stage(ring, operands, tile, k_tile, (stage, lap), own)
 
     @cute.jit
     def _fill_stage(
-        self, ring: Value, operands: Operands, tile: Tile, k_tile: Value, stage: Value, lap: Value
+        self, ring: Value, operands: Operands, tile: Tile, k_tile: Value, place: Value, own: Value
     ) -> None:
-        layout = self.layout
+        layout, (stage, lap) = self.layout, place
         filled = self._filled(ring, stage)
         columns = ring + stage * layout.column_stage_bytes
-        tasks = [] if layout.predecode else self._load_columns(operands.column, tile, k_tile)
+        column = self.columns.entry(operands.column, tile.column_entry)
+        loaded = self.loader.start(column, own, k_tile)
         cute.arch.mbarrier_wait(self._drained(ring, stage), lap ^ 1)
 
         runs = self._scale_runs(operands.row, tile, k_tile)
         expected_bytes = (
             len(runs) * runs[0][1]
             + (not self.ragged) * layout.row_stage_bytes
-            + layout.predecode * 2 * layout.tile_k * self.width_of(tile)
+            + layout.copies_columns * 2 * layout.tile_k * self.width_of(tile)
         )
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(filled, expected_bytes)
@@ -201,30 +222,30 @@ class Pipeline:
             source, target = self._row_copy(ring, operands, tile, k_tile, stage)
             cute.copy(operands.row_atom, source, target, tma_bar_ptr=filled)
 
-        if const_expr(layout.predecode):
+        if const_expr(layout.copies_columns):
             for first in cutlass.range_constexpr(0, layout.tile_columns, self.column_step):
                 if first < self.width_of(tile):
                     step = tile._replace(first_column=tile.first_column + first)
                     self._copy_columns(columns + 128 * first, operands, step, k_tile, filled)
         else:
-            self._store_columns(columns, tasks, operands.column.k, k_tile)
+            self.loader.finish(columns, column, own, k_tile, loaded)
             cute.arch.fence_view_async_shared()
             cute.arch.mbarrier_arrive(filled)
 
     @cute.jit
     def _copy_ragged_rows(
-        self, ring: Value, row: Packed, tile: Tile, k_tile: Value, stage: Value
+        self, ring: Value, row: Matrix, tile: Tile, k_tile: Value, stage: Value
     ) -> None:
         blocks = self.layout.tile_k // 16
         values = column_operand.batch_entry(row, tile.row_entry).values
-        target = Int32(self._row_tensor(ring, stage).iterator.toint())
+        target = self._rows_address(ring, stage)
         for task in cutlass.range(cute.arch.lane_idx(), self.layout.tile_rows * blocks, 32):
             source_row = cutlass.min(tile.first_row + task // blocks, row.rows - 1)
             block = k_tile * blocks + task % blocks
             # Blocks past the row's end keep stale codes, which their zeroed scales cancel.
             ptx.execute(
                 "cp.async.ca.shared.global [{$r0}], [{$r1}], 8;",
-                target + 8 * task,
+                target + self._swizzled(8 * task),
                 values + Int64(source_row) * (row.k >> 1) + 8 * block,
                 when=block < row.k >> 4,
             )
@@ -240,39 +261,11 @@ class Pipeline:
             source, target = _tma_partition(atom, operands.column_coordinates, corner, box)
             cute.copy(atom, source, target, tma_bar_ptr=filled)
 
-    def _load_columns(
-        self, column: Packed, tile: Tile, k_tile: Value
-    ) -> list[tuple[Value, int, list[Value]]]:
-        """This lane's (column, chunk, words) of a stage."""
-        lane, chunks = cute.arch.lane_idx(), self.layout.tile_k // CHUNK_K
-        source = column_operand.batch_entry(column, tile.column_entry)
-        tasks = []
-        for first in range(0, self.layout.tile_columns, 8):
-            index = first + (lane & 7)
-            row = tile.first_column + index
-            for chunk in range(chunks):
-                words = column_operand.load_words(
-                    source, row, k_tile * chunks + chunk, lane >> 3, row < tile.column_end
-                )
-                tasks.append((index, chunk, words))
-        return tasks
-
-    def _store_columns(
-        self, columns: Value, tasks: list[tuple[Value, int, list[Value]]], k: Value, k_tile: Value
-    ) -> None:
-        lane, chunks = cute.arch.lane_idx(), self.layout.tile_k // CHUNK_K
-        word = lane >> 3
-        for index, chunk, words in tasks:
-            units = column_operand.decode_units(words, k, k_tile * chunks + chunk, word)
-            row = columns + ((2 * chunk + (word >> 1)) * self.layout.tile_columns + index) * 128
-            for pair, unit in enumerate(units):
-                ptx.store("shared", row + 16 * ((4 * (word & 1) + pair) ^ (lane & 7)), unit)
-
     def _mma(self, width: int) -> Value:
         major = cute.nvgpu.OperandMajorMode.K
         shape = (MMA_ROWS, width, _MMA_K)
         source = warpgroup.OperandSource.RMEM
-        return warpgroup.MmaF16BF16Op(Float16, Float32, shape, source, major, major)
+        return warpgroup.MmaF16BF16Op(self.dtype, Float32, shape, source, major, major)
 
     def make_sums(self, width: int) -> Value:
         """Sum ``4i + 2j + c`` is of the thread's row ``j``, and its column ``c`` in octet ``i``."""
@@ -289,7 +282,8 @@ class Pipeline:
         """
         layout = self.layout
         quad_lane = cute.arch.lane_idx() & 3
-        value_offsets = [row * (layout.tile_k // 2) + 16 * quad_lane for row in rows]
+        own_bytes = 0 if const_expr(layout.in_order) else 16 * quad_lane
+        value_offsets = [self._swizzled(row * (layout.tile_k // 2) + own_bytes) for row in rows]
         # A tile may start in the middle of a band.
         band_rows = [row + (tile.first_row & 127) for row in rows]
         scale_offsets = [
@@ -328,9 +322,9 @@ class Pipeline:
         sums: Value,
     ) -> None:
         layout, (stage, previous) = self.layout, stages
-        values = Int32(self._row_tensor(ring, stage).iterator.toint())
+        values = self._rows_address(ring, stage)
         scales = self._scales_address(ring, stage)
-        width = 2 * cute.size(sums)
+        width, dtype = 2 * cute.size(sums), self.columns.mma_dtype
         mma = cute.make_tiled_mma(self._mma(width))
         address = ring + stage * layout.column_stage_bytes
         columns = self._column_tensor(address, width, layout.tile_k)
@@ -341,19 +335,18 @@ class Pipeline:
         words_per_batch = 1 if layout.ctas_per_sm > 2 or is_tight else 2
 
         for chunk in range(layout.tile_k // CHUNK_K):
-            words = [ptx.load("shared", values + at + 64 * chunk, 16) for at in value_offsets]
+            words = [self._load_words(values, at + 64 * chunk) for at in value_offsets]
             # Padding may hold NaN, which a zero value would not cancel.
             mask = ptx.low_bytes_mask(blocks_left - 8 * chunk)
             chunk_scales = scales + 2 * chunk * nvfp4_bits.SCALE_TILE_BYTES
-            multipliers = [
-                nvfp4_bits.scales_to_multipliers(ptx.load("shared", chunk_scales + at, 2)[0] & mask)
+            raised = [
+                nvfp4_bits.raise_scales(ptx.load("shared", chunk_scales + at, 2)[0] & mask, dtype)
                 for at in scale_offsets
             ]
             for first in range(0, 4, words_per_batch):
                 decoded = {
                     4 * chunk + word: [
-                        nvfp4_bits.decode_word(row_words[word], row_multipliers[word // 2])
-                        for row_words, row_multipliers in zip(words, multipliers, strict=True)
+                        self._decode(*row, word) for row in zip(words, raised, strict=True)
                     ]
                     for word in range(first, first + words_per_batch)
                 }
@@ -363,14 +356,37 @@ class Pipeline:
                 if chunk == first == 0:
                     self._release(ring, previous)
 
+    def _load_words(self, values: Value, offset: Value) -> list[Value]:
+        """The thread's four words of a row's chunk."""
+        if not self.layout.in_order:
+            return ptx.load("shared", values + offset, 16)
+        # An MMA takes elements 2t and 2t + 1 of every eight from quad lane t.
+        every = [
+            word
+            for at in range(0, 64, 16)
+            for word in ptx.load("shared", values + (offset ^ at), 16)
+        ]
+        quad_lane = cute.arch.lane_idx() & 3
+        return nvfp4_bits.regroup(every[:8], quad_lane) + nvfp4_bits.regroup(every[8:], quad_lane)
+
+    def _decode(self, words: list[Value], raised: Value, word: int) -> list[Value]:
+        """Quad lane ``t`` has raised the scales of the chunk's blocks ``2t`` and ``2t + 1``."""
+        dtype = self.columns.mma_dtype
+        if not self.layout.in_order:
+            multiplier = nvfp4_bits.split_scales(raised)[word // 2]
+            return nvfp4_bits.decode_word(words[word], multiplier, dtype)
+        raised = cute.arch.shuffle_sync(raised, (cute.arch.lane_idx() & -4) + word)
+        earlier, later = nvfp4_bits.split_scales(raised)
+        return nvfp4_bits.decode_word(words[word], earlier, dtype, later)
+
     def _issue(
         self, mma: Value, decoded: dict[int, list[list[Value]]], columns: Value, sums: Value
     ) -> None:
         """Multiply decoded words, each two MMA steps long, keyed by their place in the stage."""
-        fragments = {}
+        fragments, shape = {}, mma.partition_shape_A((MMA_ROWS, _MMA_K))
         for word, rows in decoded.items():
             for half in range(2):
-                fragment = cute.make_rmem_tensor(mma.partition_shape_A((MMA_ROWS, _MMA_K)), Float16)
+                fragment = cute.make_rmem_tensor(shape, self.dtype)
                 registers = cute.recast_tensor(fragment, Int32)
                 for register in range(4):
                     registers[register] = rows[register % 2][2 * half + register // 2]
@@ -385,6 +401,11 @@ class Pipeline:
 
 def _shared_pointer(dtype: Value, address: Value, alignment: int) -> Value:
     return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)
+
+
+def _swizzled_tensor(dtype: Value, address: Value, box: Value) -> Value:
+    pointer = cute.recast_ptr(_shared_pointer(dtype, address, 1024), box.inner)
+    return cute.make_tensor(pointer, box.outer)
 
 
 def _tma_load(

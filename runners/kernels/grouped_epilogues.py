@@ -7,7 +7,6 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from autotune_model.runners.kernels import floats, glu, nvfp4_bits, ptx
-from autotune_model.runners.kernels.fused import SUM_SHORTFALL
 from autotune_model.runners.kernels.fused_pipeline import Tile
 from autotune_model.runners.kernels.grouped_layout import FEATURES_PER_WARP, GLU_RUN, STAGED_VALUES
 from autotune_model.runners.kernels.ptx import Value
@@ -25,8 +24,15 @@ class Outputs(NamedTuple):
     glu: glu.Glu
 
 
+class Scaling(NamedTuple):
+    """Of each of the thread's two rows."""
+
+    alphas: list[Value]
+    biases: list[Value] | None
+
+
 class Context(NamedTuple):
-    alpha: Value
+    scaling: Scaling
     global_scale: Value
     staging: Value
     row: Value  # The thread's first.
@@ -38,15 +44,16 @@ def _gate_of(feature: Value) -> Value:
 
 
 class Epilogue:
-    """The plain form: ``alpha * prob`` times the sums."""
+    """The plain form: ``prob * (alpha * sums + bias)``."""
 
     is_quantized = False
     features_per_thread = 2
 
-    def __init__(self, dtype: str, has_prob: bool, ragged: bool) -> None:
+    def __init__(self, dtype: str, has_prob: bool, ragged: bool, sum_shortfall: float) -> None:
         self.dtype = dtype
         self.has_prob = has_prob
         self.ragged = ragged
+        self.sum_shortfall = sum_shortfall
 
     def rows_of(self, quad: Value) -> list[Value]:
         return [2 * quad, 2 * quad + 1]
@@ -64,7 +71,7 @@ class Epilogue:
             _clear_unused_scales(outputs.second, token_end, outputs.m, self.features(outputs))
 
     def begin_tile(
-        self, outputs: Outputs, alpha: Value, tile: Tile, row: Value, staging: Value
+        self, outputs: Outputs, scaling: Scaling, tile: Tile, row: Value, staging: Value
     ) -> Context:
         if self.has_prob:
             token = tile.first_column + 8 * cute.arch.lane_idx()
@@ -73,7 +80,7 @@ class Epilogue:
         global_scale = Float32(1.0)
         if self.is_quantized:
             global_scale = ptx.load("global", outputs.extra, 4, dtype=Float32)[0]
-        return Context(alpha, global_scale, staging, tile.first_row + row, tile.column_end)
+        return Context(scaling, global_scale, staging, tile.first_row + row, tile.column_end)
 
     def store_octets(
         self, outputs: Outputs, context: Context, token: Value, octets: list[Value]
@@ -96,8 +103,14 @@ class Epilogue:
         self, outputs: Outputs, context: Context, token: Value, sums: list[Value]
     ) -> list[Value]:
         """The thread's adjacent features of one token."""
-        (factor,) = self.times_prob(outputs, context, token, [context.alpha * SUM_SHORTFALL])
-        return [total * factor for total in sums]
+        return self.times_prob(outputs, context, token, self.scaled(context, sums))
+
+    def scaled(self, context: Context, sums: list[Value]) -> list[Value]:
+        alphas, biases = context.scaling
+        factors = [alpha * self.sum_shortfall for alpha in alphas]
+        if biases is None:
+            return [total * factor for total, factor in zip(sums, factors, strict=True)]
+        return [ptx.fma(*terms) for terms in zip(sums, factors, biases, strict=True)]
 
     def times_prob(
         self, outputs: Outputs, context: Context, token: Value, values: list[Value]
@@ -171,7 +184,7 @@ class GluEpilogue(Epilogue):
     def results(
         self, outputs: Outputs, context: Context, token: Value, sums: list[Value]
     ) -> list[Value]:
-        gate, up = (total * (context.alpha * SUM_SHORTFALL) for total in sums)
+        gate, up = self.scaled(context, sums)
         if self.keeps_preactivation:
             inside = token < context.token_end
             for row, value in (context.row, gate), (context.row + GLU_RUN, up):
@@ -200,7 +213,8 @@ class GluGradientEpilogue(Epilogue):
         origin = Int64(token) * pitch + gate
         runs = [self._load_two(outputs.extra, origin + half, inside) for half in (0, GLU_RUN)]
         pairs = list(zip(*runs, strict=True))
-        gradients = [total * (context.alpha * context.alpha * SUM_SHORTFALL) for total in sums]
+        alpha = context.scaling.alphas[0]
+        gradients = [total * (alpha * alpha * self.sum_shortfall) for total in sums]
         weighted = self.times_prob(outputs, context, token, gradients)
         slopes = [glu.derivatives(outputs.glu, *pair) for pair in pairs]
         for half in range(2):

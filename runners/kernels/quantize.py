@@ -88,12 +88,9 @@ class QuantizeKernel:
         while block < blocks:
             words = self._load_block(x, block, None)
             words += self._load_block(x, block + stride, block + stride < blocks)
-            largest = nvfp4_bits.largest_magnitude([largest, *self._elements(words)])
+            largest = _largest_finite([largest, *self._elements(words)])
             block += 2 * stride
-        of_warps = Int32(cute.arch.get_dyn_smem(Float32).toint())
-        ptx.store("shared", of_warps + 4 * (thread >> 5), [_warp_max(largest)], thread & 31 == 0)
-        cute.arch.sync_threads()
-        of_cta = _warp_max(ptx.load("shared", of_warps + 4 * (thread & 31), 4)[0])
+        of_cta = nvfp4_bits.largest_in_cta(largest, _SCAN_THREADS)
         ptx.store("global", maxima + 4 * part, [of_cta], thread == 0)
 
     def _dynamic_scale(self, dynamic: _Dynamic, weight_global_scale: Value) -> Value:
@@ -104,7 +101,7 @@ class QuantizeKernel:
             ptx.load("global", dynamic.maxima + 4 * at, 4, at < dynamic.parts, Float32)[0]
             for at in places
         ]
-        largest = _warp_max(nvfp4_bits.largest_magnitude(maxima))
+        largest = nvfp4_bits.largest_in_warp(nvfp4_bits.largest_magnitude(maxima))
         quotient = _LARGEST_NVFP4 / ptx.reinterpret(largest, Float32)
         factor = cutlass.select_(quotient < math.inf, quotient, Float32(1.0))
         is_first = (cute.arch.block_idx()[0] | warp | lane) == 0
@@ -159,11 +156,16 @@ class QuantizeKernel:
             ptx.store("global", address, [scale], padded, word_bytes=1)
 
 
-def _warp_max(magnitude: Value) -> Value:
-    """Its bits. Those of magnitudes sort as integers, with NaN last."""
-    code = "redux.sync.max.u32 {$w0}, {$r0}, 0xffffffff;"
-    bits = ptx.reinterpret(magnitude, Int32)
-    return cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=[bits])
+def _largest_finite(values: list[Value]) -> Value:
+    """An infinity times zero is NaN, and this maximum passes over NaN."""
+    largest = Float32(0.0)
+    code = (
+        "{ .reg .f32 a; fma.rn.f32 a, {$r1}, 0f00000000, {$r1}; abs.f32 a, a; "
+        "max.f32 {$w0}, {$r0}, a; }"
+    )
+    for value in values:
+        largest = ptx.compute(code, largest, value, result=Float32)
+    return largest
 
 
 def build(arch: str, dtype: str) -> Any:

@@ -9,7 +9,7 @@ from autotune_model.runners import nvfp4
 from autotune_model.runners.base import MAX_SCRATCH_BYTES
 from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.live_device import live_device
-from autotune_model.runners.nvfp4 import Operands, random_operands
+from autotune_model.runners.nvfp4 import W4A16, Operands, random_operands
 from autotune_model.runners.operands import OUTPUT_DTYPES, empty_output, problem_of
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics.problem import Problem
@@ -17,6 +17,7 @@ from autotune_model.tactics.problem import Problem
 pytestmark = pytest.mark.gpu
 
 BIAS, COLUMN_MAJOR, BOTH = ("bias",), ("column_major",), ("bias", "column_major")
+ALPHAS = ("feature_alpha",)
 PROBLEMS = [
     Problem(1, 4096, 4096),
     Problem(8, 1024, 2048),
@@ -36,6 +37,14 @@ PROBLEMS = [
         for dtype in ("float16", "float32")
         for m, n, k, form in ((4, 520, 3696, ()), (129, 333, 2048, BIAS), (72, 256, 512, BOTH))
     ),
+    *(
+        Problem(m, n, k, W4A16, form=form)
+        for m in (1, 13, 31, 129)
+        for n, k, form in ((200, 464, ()), (1000, 4096, BIAS), (333, 1312, ALPHAS))
+    ),
+    Problem(1100, 5000, 512, W4A16, form=BIAS + ALPHAS),
+    Problem(1, 1, 16, W4A16),
+    *(Problem(m, 520, k, W4A16, "float16", form=BIAS) for m, k in ((4, 3696), (72, 2048))),
 ]
 GUARD_ELEMENTS = 4096
 E4M3_ONE, E2M1_ONE = 0x38, 2
@@ -43,7 +52,7 @@ E4M3_ONE, E2M1_ONE = 0x38, 2
 
 def name(problem):
     sizes = f"{problem.groups}x{problem.m}x{problem.n}x{problem.k}"
-    return "-".join((sizes, problem.output_dtype, *problem.form))
+    return "-".join((sizes, problem.dtype, problem.output_dtype, *problem.form))
 
 
 def launches(problem):
@@ -78,7 +87,8 @@ class Expected:
 
     def __init__(self, operands, dtype):
         self.values = nvfp4.reference_gemm(*operands[:5], torch.float64, operands.bias)
-        unsigned = (operands.act & 0x77, operands.weight & 0x77, *operands[2:5])
+        act = operands.act.abs() if operands.act_sf is None else operands.act & 0x77
+        unsigned = (act, operands.weight & 0x77, *operands[2:5])
         limits = torch.finfo(dtype)
         rounding = self.values.abs().clamp(min=limits.tiny) * limits.eps / 2
         self.slack = rounding + nvfp4.reference_gemm(*unsigned).abs() * 2.0**-19
@@ -115,7 +125,11 @@ def test_matches_the_reference_with_nan_in_the_scale_padding(problem):
     assert_right(problem, random_operands(problem, "cuda"))
 
 
-@pytest.mark.parametrize("problem", [Problem(4, 520, 2048), Problem(136, 264, 1024)], ids=name)
+@pytest.mark.parametrize(
+    "problem",
+    [Problem(4, 520, 2048), Problem(136, 264, 1024), Problem(16, 264, 1024, W4A16)],
+    ids=name,
+)
 def test_alpha_is_read_at_each_replay_of_a_graph(problem):
     operands, out = random_operands(problem, "cuda"), empty_output(problem, "cuda")
     expected = {}
@@ -183,6 +197,27 @@ def test_every_code_times_every_scale_decodes_exactly(holder, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("m", [16, 256])
+def test_every_weight_decodes_exactly_and_a_bad_16_bit_token_spoils_no_other(m, dtype):
+    problem = Problem(m, 128, 256, W4A16, dtype)
+    act = torch.eye(m, 256, device="cuda", dtype=OUTPUT_DTYPES[dtype])
+    if dtype == "bfloat16":  # Far outside the range of fp16.
+        act[1::2] *= 2.0**100
+        act[2::4] *= 2.0**-100
+    act[3, 200], act[4, 0] = torch.inf, torch.nan
+    weight, scales = every_value(128, 256)
+    operands = Operands(act, weight, None, scales, torch.ones(1, device="cuda"))
+    exact = nvfp4.reference_gemm(*operands[:5]).nan_to_num(7, 7, 7)
+
+    def fault_of(launch):
+        out = empty_output(problem, "cuda").zero_()
+        launch(*operands, out)
+        return None if torch.equal(out.double().nan_to_num(7, 7, 7), exact) else "inexact"
+
+    assert_every_tactic(problem, fault_of)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("scale", "alpha"), [(0x7E, 2.0**-24), (0x01, 2.0**10)])
 def test_sums_outside_the_range_of_fp16_are_scaled_before_narrowing(scale, alpha, dtype):
     problem = Problem(8, 256, 2048, output_dtype=dtype)
@@ -216,7 +251,12 @@ def test_parallel_streams_share_no_scratch():
 
 @pytest.mark.parametrize(
     "problem",
-    [Problem(32896, 65664, 64), Problem(262272, 64, 16384), Problem(2, 262272, 16384)],
+    [
+        Problem(32896, 65664, 64),
+        Problem(262272, 64, 16384),
+        Problem(2, 262272, 16384),
+        Problem(131200, 64, 16384, W4A16),
+    ],
     ids=name,
 )
 def test_last_rows_are_right_past_2_to_the_31_within_the_scratch_cap(problem):
@@ -227,7 +267,7 @@ def test_last_rows_are_right_past_2_to_the_31_within_the_scratch_cap(problem):
     last_scales = -nvfp4.scale_bytes(128, problem.k)
     last_rows = (
         *(matrix[-128:] for matrix in operands[:2]),
-        *(scales[last_scales:] for scales in operands[2:4]),
+        *(None if scales is None else scales[last_scales:] for scales in operands[2:4]),
     )
     expected, corner = Expected(Operands(*last_rows, operands.alpha), out.dtype), out[-128:, -128:]
 

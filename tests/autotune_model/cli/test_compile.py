@@ -12,9 +12,9 @@ from autotune_model.runners.base import UnsupportedError
 from autotune_model.runners.compile.kernel_cache import KernelCache
 from autotune_model.runners.compile.kernel_file import is_intact
 from autotune_model.runners.compile.kernel_spec import KernelSpec
-from autotune_model.runners.unified import backend_runner
+from autotune_model.runners.nvfp4 import W4A16
+from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics.device import Device
-from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 from tests.command_line import json_of
 
@@ -34,7 +34,7 @@ def cache(tmp_path_factory):
 
 @pytest.mark.parametrize("arch", BACKENDS)
 def test_a_sample_of_each_kernel_compiles_with_no_gpu(arch, cache, monkeypatch, capsys):
-    wanted = command._wanted_kernels(arch, None, ["bfloat16"], [GroupedForm()])
+    wanted = command._wanted_kernels(arch, None, [Problem(0), Problem(0, op="grouped_gemm")])
     first_of_each_module = {spec.module: spec for spec in reversed(wanted)}.values()
     sample = {spec: wanted[spec] for spec in first_of_each_module}
     monkeypatch.setattr(command, "_wanted_kernels", lambda *arguments: sample)
@@ -51,16 +51,23 @@ def test_a_sample_of_each_kernel_compiles_with_no_gpu(arch, cache, monkeypatch, 
 
 @pytest.mark.parametrize("arch", BACKENDS)
 def test_it_builds_every_kernel_that_a_runner_asks_for(arch):
-    built = command._wanted_kernels(arch, None, ["bfloat16"], [])
+    built = command._wanted_kernels(arch, None, [Problem(0), Problem(0, dtype=W4A16)])
     device = Device("GPU", int(arch[3:-1]), 132, 50 << 20, 228 << 10, 3e12, 1e15)
     asked = set()
-    for backend, m, (n, k), form in product(
+    for backend, m, (n, k), (dtype, form) in product(
         BACKENDS[arch],
         (1, 3, 8, 31, 129, 4096),
         ((4096, 4096), (333, 464)),
-        ((), ("bias",), ("column_major",), ("bias", "column_major")),
+        [
+            *product(["nvfp4"], ((), ("bias",), ("column_major",), ("bias", "column_major"))),
+            (W4A16, ()),
+            (W4A16, ("feature_alpha",)),
+        ],
     ):
-        runner, problem = backend_runner(backend), Problem(m, n, k, form=form)
+        runner, problem = (
+            UnifiedRunner(allowed_backends=backend),
+            Problem(m, n, k, dtype, form=form),
+        )
         try:
             tactics = runner.valid_tactics(problem, device)
         except UnsupportedError:

@@ -70,7 +70,8 @@ def test_quantize_passes_opcheck_whatever_the_strides(device, shape):
 
 
 @pytest.mark.parametrize(
-    ("element", "global_scale"), [(-21.0, 128), (0.0, 1), (1e-38, 1), (torch.nan, 1)]
+    ("element", "global_scale"),
+    [(-21.0, 128), (0.0, 1), (1e-38, 1), (torch.nan, 1), (-torch.inf, 1)],
 )
 def test_a_dynamic_scale_is_undone_by_alpha_and_is_one_where_none_fits(
     device, element, global_scale
@@ -82,6 +83,12 @@ def test_a_dynamic_scale_is_undone_by_alpha_and_is_one_where_none_fits(
     assert (alpha.tolist(), alpha.requires_grad) == ([1 / (4 * global_scale)], False)
     static = ops.nvfp4_quantize(x, x.new_full((1,), global_scale))
     assert all(map(torch.equal, quantized, static))
+
+
+def test_a_dynamic_scale_passes_over_infinity_and_nan(device):
+    x = torch.ones(3, 64, device=device)
+    x[0, 1], x[0, 40], x[2, 5] = torch.inf, torch.nan, 21.0
+    assert ops.nvfp4_quantize_dynamic(x, x.new_ones(1))[2].tolist() == [1 / 128]
 
 
 def test_one_compiled_graph_serves_every_m(device):

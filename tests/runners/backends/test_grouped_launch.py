@@ -8,7 +8,6 @@ from autotune_model.runners.backends.grouped_launch import HopperGroupedRunner
 from autotune_model.runners.base import MAX_SCRATCH_BYTES, UnsupportedError
 from autotune_model.runners.compile.kernel_cache import KernelCache
 from autotune_model.runners.kernels.fused_layout import FusedLayout
-from autotune_model.tactics.grouped_form import form_of
 from autotune_model.tactics.known_devices import known_device
 from tests.grouped_problems import FORMS, grouped
 
@@ -17,7 +16,7 @@ ALL_KERNELS = {
     spec
     for form in FORMS
     for prob in ((), ("prob",))
-    for _, spec in RUNNER.all_grouped_kernels("sm_90a", "bfloat16", form_of(form + prob))
+    for _, spec in RUNNER.all_kernels("sm_90a", grouped(1, 0, 0, 0, form + prob))
 }
 
 problems = st.builds(

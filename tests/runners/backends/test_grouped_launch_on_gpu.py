@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 from autotune_model.runners.grouped.check import GroupedCheck, random_grouped_operands
 from autotune_model.runners.grouped.operands import empty_outputs
 from autotune_model.runners.live_device import live_device
-from autotune_model.runners.nvfp4 import unswizzle_scales
+from autotune_model.runners.nvfp4 import W4A16, unswizzle_scales
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.tactics.errors import InputError
 from tests.grouped_problems import FORMS, grouped
@@ -47,6 +48,28 @@ def assert_every_tactic_is_right(problem, operands=None):
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_every_form_matches_the_reference(sizes, form, prob):
     assert_every_tactic_is_right(grouped(*sizes, form + prob))
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        ((), "bfloat16"),
+        (("swiglu",), "bfloat16"),
+        (("prob",), "bfloat16"),
+        (("geglu", "prob"), "float16"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_16_bit_activations_with_gathered_rows_and_biases_or_without(sizes, form, dtype):
+    problem = replace(grouped(*sizes, form, dtype), dtype=W4A16)
+    operands = random_grouped_operands(problem, "cuda")
+    operands = operands._replace(act=operands.act[: problem.m // 2])  # Later tokens are clamped.
+    assert_every_tactic_is_right(problem, operands)
+    act, alpha = random_grouped_operands(problem, "cuda").act, operands.alpha[:, 0].clone()
+    assert_every_tactic_is_right(
+        problem, operands._replace(act=act, alpha=alpha, bias=None, tokens=None)
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

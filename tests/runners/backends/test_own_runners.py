@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autotune_model.runners import nvfp4
-from autotune_model.runners.backends import fused_launch
+from autotune_model.runners.backends import kernel_launch
 from autotune_model.runners.backends.cuda_core import CudaCoreRunner
 from autotune_model.runners.backends.cutedsl import CuteDslRunner
 from autotune_model.runners.base import MAX_SCRATCH_BYTES, UnsupportedError
@@ -24,6 +24,7 @@ problems = st.builds(
     m=st.integers(1, 9) | st.integers(1, 1 << 20),
     n=st.integers(1, 1 << 18),
     k=st.integers(1, 4096).map(lambda blocks: 16 * blocks),
+    dtype=st.sampled_from(["nvfp4", nvfp4.W4A16]),
     groups=st.sampled_from([1, 3]),
     form=st.sampled_from([(), ("bias",), ("column_major",)]),
 )
@@ -39,7 +40,7 @@ def test_every_shape_has_the_fused_kernel_as_its_default(problem):
 
 @pytest.mark.parametrize("runner", [CuteDslRunner(), CudaCoreRunner()], ids=lambda r: r.backend)
 def test_compiling_ahead_covers_every_kernel_that_a_tactic_asks_for(runner):
-    built = {spec for _, spec in runner.all_kernels(H100.arch, "bfloat16")}
+    built = {spec for _, spec in runner.all_kernels(H100.arch, Problem(0))}
     asked = {
         spec
         for m in ((1, 2, 8) if runner.backend == "cuda_core" else (1, 16, 32, 128, 4096))
@@ -71,20 +72,26 @@ def test_activations_past_the_scratch_cap_go_in_slabs_that_cover_them_once(monke
     calls, scratch_sizes = [], []
     cache = SimpleNamespace(load=lambda spec: lambda *arguments: calls.append(arguments))
     at_zero = torch.empty(0)
-    monkeypatch.setattr(fused_launch, "kernel_cache", lambda: cache)
-    monkeypatch.setattr(fused_launch, "raw_stream", lambda index: 0)
+    monkeypatch.setattr(kernel_launch, "kernel_cache", lambda: cache)
+    monkeypatch.setattr(kernel_launch, "raw_stream", lambda index: 0)
     monkeypatch.setattr(
-        fused_launch, "empty_strided", lambda size, *_: scratch_sizes.extend(size) or at_zero
+        kernel_launch, "empty_strided", lambda size, *_: scratch_sizes.extend(size) or at_zero
     )
     m, n, k = 40_000, 96, 14336
-    CuteDslRunner().bind(Problem(m, n, k), H100, PREDECODING)(*[at_zero] * 5, None, at_zero)
+    act, act_sf, out = (
+        torch.empty(size, dtype=torch.uint8)  # Never touched, so they take no memory.
+        for size in (m * k // 2, nvfp4.scale_bytes(m, k), m * n * 2)
+    )
+    launch = CuteDslRunner().bind(Problem(m, n, k), H100, PREDECODING)
+    launch(act, at_zero, act_sf, at_zero, at_zero, None, out)
 
     assert len(calls) == 3
     assert scratch_sizes[0] <= MAX_SCRATCH_BYTES
     done = 0
     for call in calls:
-        values, scales, out, tokens = call[2], call[3], call[7], call[12]
-        assert (values, scales, out) == (done * k // 2, nvfp4.scale_bytes(done, k), done * n * 2)
+        offsets = (call[0] - act.data_ptr(), call[2] - act_sf.data_ptr(), call[6] - out.data_ptr())
+        tokens = call[10]
+        assert offsets == (done * k // 2, nvfp4.scale_bytes(done, k), done * n * 2)
         assert done % 128 == 0
         assert tokens * k * 2 <= scratch_sizes[0]
         done += tokens
