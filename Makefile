@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test test-torch-range
 
 demo: .venv/kernels-installed
 	$(BIN)/autotune-model demo
@@ -12,6 +12,17 @@ test: .venv/test-installed
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p autotune_model
 	$(BIN)/pytest -n 2
+
+# The ops make private calls into torch, so try the oldest and the newest that setup.cfg allows.
+TORCH_VERSIONS ?= 2.9.1 2.14.1
+
+test-torch-range:
+	set -e; venv=$$(mktemp -d); trap 'rm -rf "$$venv"' EXIT; \
+	for version in $(TORCH_VERSIONS); do \
+		$(PYTHON) -m venv --clear "$$venv"; \
+		"$$venv/bin/pip" install --quiet --no-compile torch==$$version ".[runtime]" hypothesis pytest; \
+		"$$venv/bin/pytest" -q tests/autotune_model/ops tests/autotune_model/tuning/test_autotune.py; \
+	done
 
 .venv/kernels-installed: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
