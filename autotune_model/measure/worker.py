@@ -62,6 +62,7 @@ class _Worker:
         self._process = context.Process(target=_serve, args=(open_gpu, far_end))
         self._process.start()
         far_end.close()
+        self.listed: list[Candidate] = []  # All that it has sent, in order.
 
     def call(self, job: Callable[[Gpu], T], limit_s: float | None) -> T:
         try:
@@ -117,9 +118,11 @@ class WorkerGpu:
         return cast(Setup, self.call(attrgetter("setup")))
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
-        candidates, compiled_keys = self.call(partial(_listing, problem))
+        new, numbers, compiled_keys = self.call(partial(_listing, problem))
+        assert self._worker is not None
+        self._worker.listed += new
         self._compiled_keys[layer_of(problem)] |= compiled_keys
-        return candidates
+        return [self._worker.listed[number] for number in numbers]
 
     def bench(self, problem: Problem) -> "WorkerBench":
         return WorkerBench(self, problem, self._compiled_keys[layer_of(problem)])
@@ -189,10 +192,19 @@ def _on_bench(problem: Problem, call: Callable[[GpuBench], T], gpu: Gpu) -> T:
     return call(gpu.bench(problem))
 
 
-def _listing(problem: Problem, gpu: Gpu) -> tuple[Sequence[Candidate], set[str | None]]:
-    """The candidates and the keys of those compiled, in one trip."""
+# In a worker: the candidates that it has sent, by identity. Most serve many problems.
+_sent: dict[int, tuple[int, Candidate]] = {}
+
+
+def _listing(problem: Problem, gpu: Gpu) -> tuple[list[Candidate], list[int], set[str | None]]:
+    """In one trip: the candidates not yet sent, every candidate's number, and the compiled keys."""
     candidates, bench = gpu.candidates(problem), gpu.bench(problem)
-    return candidates, {each.compile_key for each in candidates if bench.is_compiled(each)}
+    by_key = {each.compile_key: each for each in candidates}
+    compiled_keys = {key for key, each in by_key.items() if bench.is_compiled(each)}
+    new = {id(each): each for each in candidates if id(each) not in _sent}
+    for identity, candidate in new.items():
+        _sent[identity] = len(_sent), candidate
+    return list(new.values()), [_sent[id(each)][0] for each in candidates], compiled_keys
 
 
 def _serve(open_gpu: Callable[[], Gpu], pipe: Connection) -> None:

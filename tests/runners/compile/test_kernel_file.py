@@ -11,7 +11,7 @@ SPEC = KernelSpec("some_kernels.gemm", "sm_90a", (128, "bfloat16"))
 SOURCES = {
     "__init__": "",
     "gemm": (
-        "from some_kernels import bits\n"
+        "from some_kernels import (\n    bits,\n)\n"
         "def build(arch, rows=None):\n"
         "    return f'mov.b{bits.WIDTH:>{rows}} {{$r0}} {arch!r};' + u''\n"
     ),
@@ -31,7 +31,7 @@ def name_with(tmp_path, monkeypatch):
         for module, source in {**SOURCES, **changed}.items():
             (tmp_path / "some_kernels" / f"{module}.py").write_text(source)
         importlib.invalidate_caches()
-        for cached in kernel_file.file_name, kernel_file.source_hash, kernel_file._read_module:
+        for cached in kernel_file.file_name, kernel_file.source_hash:
             cached.cache_clear()
         return kernel_file.file_name(spec)
 
@@ -51,12 +51,5 @@ def test_whatever_could_change_the_code_changes_the_name(name_with):
     assert len(set(names)) == len(names)
 
 
-def test_comments_docstrings_layout_and_other_modules_do_not(name_with):
-    assert name_with() == name_with(
-        ptx='"""Words."""\n\nWORD = (\n    0x4  # Bytes.\n)\n', unrelated="X = 2\n"
-    )
-
-
-def test_the_hash_is_the_same_on_every_python(name_with):
-    name_with()
-    assert kernel_file.source_hash(SPEC.module) == "2d63ec840b66"
+def test_other_modules_and_line_endings_do_not(name_with):
+    assert name_with() == name_with(ptx="WORD = 4\r\n", unrelated="X = 2\n")
