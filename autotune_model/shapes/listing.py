@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from autotune_model.shapes.architectures import known_architecture
+from autotune_model.shapes.architectures import Naming, known_architecture, renamed
 from autotune_model.shapes.checkpoint import Checkpoint
 from autotune_model.shapes.layer_shape import LayerShape
 from autotune_model.shapes.meta_model import MetaModel
@@ -17,6 +17,11 @@ logger = logging.getLogger(__name__)
 
 # Gives every name under which a checkpoint may hold a module.
 Names = Callable[[str], list[str]]
+# transformers renames the first of these to the second on loading.
+_NESTINGS = {
+    "language_model.model": {"^": "language_model."},
+    "model.language_model": {r"^model\.": "model.language_model."},
+}
 _LABELS = {"shared_expert": "shared_experts"} | {
     name: name for name in ("experts", "shared_experts", "indexer")
 }
@@ -56,8 +61,9 @@ class _Nvfp4Modules:
     """A checkpoint in 16 or 8 bits is taken as one that is about to be converted."""
 
     def __init__(self, checkpoint: Checkpoint, names: Names) -> None:
-        self._names, self._is_nested = names, checkpoint.is_nested
+        self._names = names
         self._quantized = QuantizedModules(checkpoint.quantization)
+        self._nestings = _nestings(checkpoint, self._quantized.is_compressed_tensors)
         formats = {scheme.weights: scheme.has_eight_bits for scheme in self._quantized.schemes}
         self._holds_nvfp4 = NVFP4 in formats
         if self._holds_nvfp4 or not formats:
@@ -92,17 +98,27 @@ class _Nvfp4Modules:
         )
 
     def _has(self, paths: list[str]) -> bool:
-        names = [name for path in paths for name in self._names(path)]
-        if self._is_nested:  # transformers renames the first of these to the second.
-            names += [
-                *(f"language_model.{name}" for name in names),
-                *(name.replace("model.", "model.language_model.", 1) for name in names),
-            ]
-        names = list(dict.fromkeys(names))
+        names = dict.fromkeys(
+            renamed(name, nesting)
+            for path in paths
+            for name in self._names(path)
+            for nesting in self._nestings
+        )
         if not self._holds_nvfp4:
             return not self._quantized.is_excluded(*names)
         scheme = self._quantized.scheme(*names)
         return scheme is not None and scheme.weights == NVFP4
+
+
+def _nestings(checkpoint: Checkpoint, is_exact: bool) -> list[Naming]:
+    """Where the language model may be. Exact rules need the one place that the lists speak of."""
+    if not checkpoint.is_nested:
+        return [{}]
+    lists = str(checkpoint.quantization).replace("\\", "") if is_exact else ""
+    named = [nesting for place, nesting in _NESTINGS.items() if place in lists]
+    # Lists may call the head plain lm_head wherever it is.
+    named += [{**nesting, r".*\.lm_head": "lm_head"} for nesting in named]
+    return named or [{}, *_NESTINGS.values()]
 
 
 def _distinct_shapes(linears: Iterable[Linear], nvfp4: _Nvfp4Modules) -> list[LayerShape]:

@@ -162,6 +162,8 @@ def test_only_quantised_layers_are_listed(shapes_of, quantization, layers):
         ({**LLAMA_8B, "model_type": "phi3"}, ["re:.*qkv_proj", "re:.*gate_proj"], {"qkv_proj"}),
         ({"text_config": LLAMA_8B}, ["re:model.language_model.*mlp"], MLP),
         ({"text_config": LLAMA_8B}, ["re:language_model.*mlp"], MLP),
+        ({"text_config": LLAMA_8B}, [r"re:(?!model\.language_model)"], {"lm_head"}),
+        ({"text_config": LLAMA_8B}, ["lm_head", "re:language_model.model.*mlp"], MLP | {"lm_head"}),
         (MIXTRAL, ["re:.*w2", r"re:.*experts\.0\."], {"experts.down_proj"}),
     ],
 )
