@@ -80,7 +80,7 @@ class StepBuilder:
         if "xshape" in request.policy:
             provenance = max(provenance, "xshape", key=PROVENANCES.index)
             for step in on_known_sites:
-                # aiconfigurator borrows only from the ordinary kernel, up to four times slower.
+                # aiconfigurator borrows only from the ordinary kernel, however much slower.
                 if is_learned or not step.is_low_latency:
                     yield replace(step, needs_site=False, provenance=provenance)
 

@@ -183,7 +183,7 @@ def text_scalar(text: str) -> pa.Scalar:
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             if file.metadata.num_rows > MAX_ROWS:
                 raise CorruptTableError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
             yield file
