@@ -1,5 +1,6 @@
 """From a router's choices to rows sorted by expert, and back: in plain torch, and on the GPU."""
 
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -10,6 +11,7 @@ from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.operands import ALIGNMENT_BYTES, DTYPE_NAMES, W4A16_DTYPES
 from autotune_model.runners.torch_private import empty_strided, raw_stream
+from autotune_model.tactics.errors import TacticFailedError
 
 _MODULE = "autotune_model.runners.kernels.routing"
 
@@ -71,6 +73,13 @@ def combine_on_gpu(values: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     addresses = values.data_ptr(), rows.data_ptr(), weights.data_ptr(), out.data_ptr()
     kernel(*addresses, raw_stream(index), count, top_k, row_count, features, weights.itemsize)
     return out
+
+
+def ready_routing(index: int) -> None:
+    """Compile and load the kernels now. A failure is left for their first use to report."""
+    for dtype in None, *W4A16_DTYPES:
+        with suppress(TacticFailedError):
+            _kernel(index, dtype)
 
 
 @cache

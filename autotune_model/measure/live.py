@@ -14,6 +14,7 @@ from autotune_model.measure.gpu import GpuLostError, NoRoomError, ShortOfMemoryE
 from autotune_model.runners.base import AnyLaunch, UnsupportedError
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.quantize import ready_quantizer
+from autotune_model.runners.routing import ready_routing
 from autotune_model.runners.unified import UnifiedRunner
 from autotune_model.runners.workloads import WORKLOADS, Workload
 from autotune_model.tactics.candidate import Candidate, Tactic
@@ -78,6 +79,7 @@ class LiveGpu:
 
     def prepare_quantizer(self, dtype_name: str) -> None:
         ready_quantizer(self._gpu.index, dtype_name)
+        ready_routing(self._gpu.index)
 
     def close(self) -> None:
         has_run = self._timer is not None

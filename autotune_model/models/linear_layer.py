@@ -1,6 +1,6 @@
 """A linear layer with NVFP4 weights, for inference."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -26,13 +26,30 @@ from autotune_model.models.quantized_module import (
     autocast_input,
     check_activations,
 )
-from autotune_model.ops import nvfp4_gemm, nvfp4_quantize, nvfp4_quantize_dynamic, w4a16_gemm
+from autotune_model.ops import (
+    nvfp4_gemm,
+    nvfp4_quantize,
+    nvfp4_quantize_dynamic,
+    supports_w4a8,
+    w4a8_gemm,
+    w4a16_gemm,
+)
+from autotune_model.ops.runtime import tuning_max_tokens
 from autotune_model.runners import nvfp4
 from autotune_model.runners.operands import check_scales, check_tensor
 from autotune_model.tactics.errors import InputError
 
 if TYPE_CHECKING:
     from autotune_model.models.shared_input import SharedInput
+
+# With fewer, rounding the weight to FP8 costs more than the faster tensor cores save.
+MIN_FP8_TOKENS = 1024
+_FP8_FEATURE_MULTIPLE = 16
+
+
+def takes_fp8(activations: Activations, out_features: int) -> bool:
+    """From ``MIN_FP8_TOKENS`` on."""
+    return activations == "fp8" and out_features % _FP8_FEATURE_MULTIPLE == 0
 
 
 def takes_fp4(activations: Activations, is_calibrated: bool, device: torch.device) -> bool:
@@ -78,7 +95,10 @@ class NVFP4Linear(QuantizedModule):
         self.activations = activations
         self.shared_input: SharedInput | None = None
         device = weight.device
+        if activations == "fp8" and not supports_w4a8(device):
+            raise InputError(f"{device} has no FP8 tensor cores")
         self.out_features, self.in_features = features_of("weight", weight)
+        self.takes_fp8 = takes_fp8(activations, self.out_features)
         check_tensor("weight", weight, (torch.uint8,), device)
         check_scales("weight_scale", weight_scale, 1, self.out_features, self.in_features, device)
         weight_factor = checked_global_scale("weight_global_scale", weight_global_scale).to(device)
@@ -192,6 +212,10 @@ class NVFP4Linear(QuantizedModule):
             x = x * smoothing.to(x.dtype)
         if self.takes_fp4:
             return self._multiply_fp4(x)
+        if self.takes_fp8 and x.numel() >= MIN_FP8_TOKENS * self.in_features:
+            if not is_compiling() and tuning_max_tokens() is not None:
+                self.multiply(x.flatten(0, -2)[: MIN_FP8_TOKENS - 1])  # Tunes for fewer tokens.
+            return self._multiply_in_bf16(w4a8_gemm, x)
         dtype, bias = x.dtype, buffers["bias"]
         if dtype not in SIXTEEN_BITS:
             return self._multiply_wide(x)
@@ -231,11 +255,14 @@ class NVFP4Linear(QuantizedModule):
     def _multiply_wide(self, x: Tensor) -> Tensor:
         """GPUs multiply fp32 in bf16, which has its range. The CPU keeps every bit."""
         self._check_input(x)
+        if x.is_cuda:
+            return self._multiply_in_bf16(w4a16_gemm, x)
         weight, scales, alpha = self.weight_packed, self.weight_scale, self.weight_alpha
-        if not x.is_cuda:
-            return nvfp4.reference_gemm(x.detach(), weight, None, scales, alpha, x.dtype, self.bias)
+        return nvfp4.reference_gemm(x.detach(), weight, None, scales, alpha, x.dtype, self.bias)
+
+    def _multiply_in_bf16(self, op: Callable[..., Tensor], x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.bfloat16()
-        out: Tensor = w4a16_gemm(x.bfloat16(), weight, scales, alpha, bias)
+        out = op(x.bfloat16(), self.weight_packed, self.weight_scale, self.weight_alpha, bias)
         return out.to(x.dtype)
 
     def _multiply_fp4(self, x: Tensor) -> Tensor:

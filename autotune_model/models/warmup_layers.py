@@ -8,7 +8,7 @@ from torch import nn
 
 from autotune_model.models.checkpoint_names import CheckpointNames
 from autotune_model.models.experts import Layout, is_experts
-from autotune_model.models.linear_layer import takes_fp4
+from autotune_model.models.linear_layer import MIN_FP8_TOKENS, takes_fp4, takes_fp8
 from autotune_model.models.model_config import check_runnable, config_and_class, unbuildable
 from autotune_model.models.quantized_module import Activations
 from autotune_model.models.shared_input import MAX_EAGER_TOKENS
@@ -27,13 +27,14 @@ from autotune_model.tuning.warmup import Layer, distinct_layers
 def model_layers(
     source: str, max_tokens: int, dtype_name: str | None = None, activations: Activations = "auto"
 ) -> list[Layer]:
-    """``dtype_name`` defaults to the config's. A float model is taken as ``convert`` leaves it."""
+    """``dtype_name`` defaults to the config's. A float model is taken as converted."""
     checkpoint = read_checkpoint(source)
     model = _meta_model(checkpoint)
     dtype_name = dtype_name or DTYPE_NAMES.get(model.config.dtype, "bfloat16")
     narrow_name = "float16" if dtype_name == "float16" else "bfloat16"
     formats, stored = QuantizedModules(checkpoint.quantization), None
-    if any(scheme.weights == NVFP4 for scheme in formats.schemes):
+    is_nvfp4 = any(scheme.weights == NVFP4 for scheme in formats.schemes)
+    if is_nvfp4:
         check_runnable(checkpoint)
         is_calibrated = _quantized_modules(model, formats)
         if shards := sorted(map(str, expand_home(source).glob("model*.safetensors"))):
@@ -47,20 +48,24 @@ def model_layers(
     def scales_differ(parts: Sequence[nn.Module]) -> bool:
         return len({stored and stored.global_scale(names[part][0]) for part in parts}) > 1
 
-    def dense(parts: Sequence[Any]) -> Layer:
+    def dense(parts: Sequence[Any], has_feature_alpha: bool = False) -> Layer:
         n, k = sum(part.out_features for part in parts), parts[0].in_features
         has_bias = any(part.bias is not None for part in parts)
-        form = ("bias",) * has_bias + ("feature_alpha",) * scales_differ(parts)
+        form = ("bias",) * has_bias + ("feature_alpha",) * has_feature_alpha
         dtypes = ("nvfp4", dtype_name) if is_fp4[parts[0]] else (W4A16, narrow_name)
         name = "+".join(names[part][0].rpartition(".")[2] for part in parts)
-        return Layer(name, Problem(0, n, k, *dtypes, form=form), max_tokens)
+        # torch picks the FP8 kernels.
+        max_rows = min(max_tokens, MIN_FP8_TOKENS) if takes_fp8(activations, n) else max_tokens
+        return Layer(name, Problem(0, n, k, *dtypes, form=form), max_rows)
 
     groups = [
         [getattr(parent, child) for child in children]
         for parent, children in shared_inputs(names, is_calibrated)
     ]
     groups = [group for group in groups if not (is_fp4[group[0]] and scales_differ(group))]
-    layers = [dense(group) for group in groups]
+    layers = [dense(group, scales_differ(group)) for group in groups]
+    if not is_nvfp4 and activations != "nvfp4":  # convert_linears gives each layer its own scale.
+        layers += [dense(group, has_feature_alpha=True) for group in groups]
     never_alone = {part for group in groups for part in group if max_tokens <= MAX_EAGER_TOKENS}
     for module in is_calibrated:
         if is_experts(module):

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from autotune_model.linear import NVFP4Linear, convert_linears
+from autotune_model.models.linear_layer import MIN_FP8_TOKENS
 from autotune_model.runners import nvfp4
 from autotune_model.tactics.errors import InputError
 from tests.autotune_model.models.tiny_models import relative_error, rounded
@@ -64,6 +65,16 @@ def test_a_tokens_result_depends_on_no_other_token(linear, x, device, dtype):
     for padding in (torch.inf, -torch.inf, torch.nan, 1e30):
         x[1, :, 0] = padding
         assert torch.equal(layer(x)[0], expected[0])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fp8_is_used_for_many_tokens_only(device):
+    linear = nn.Linear(64, 48).to(device, torch.half)
+    x = torch.randn(2, MIN_FP8_TOKENS // 2, 64).to(device, torch.half)
+    fp8, exact = (NVFP4Linear.from_linear(linear, activations=each) for each in ("fp8", "16bit"))
+    assert torch.equal(fp8(x[0]), exact(x[0]))
+    assert fp8(x).dtype == torch.half
+    assert 0.01 < relative_error(fp8(x), exact(x)) < 0.05
 
 
 @pytest.mark.parametrize("activations", ["auto", "nvfp4"])

@@ -1,9 +1,12 @@
+import copy
+
 import pytest
 import torch
 
 from autotune_model import models
 from autotune_model.cli.commands.gpu_job import requested_layers
 from autotune_model.cli.main import parse_arguments
+from autotune_model.linear import convert_linears
 from autotune_model.models import shared_input, warmup_layers
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.problem import layer_of
@@ -29,11 +32,12 @@ def test_warmup_tunes_exactly_what_a_converted_or_loaded_model_calls(tmp_path, n
     model = tiny_model(name, torch.float16)
     model.config.dtype = torch.float16
     model.config.save_pretrained(tmp_path)
-    expected = tuned(tmp_path)
+    other = copy.deepcopy(model)
     models.convert(model)
-    assert called(model) == expected
+    convert_linears(other)
+    assert called(model) | called(other) == tuned(tmp_path)
     models.save_pretrained(model, tmp_path)
-    assert called(models.load_pretrained(tmp_path, "cpu")) == tuned(tmp_path) == expected
+    assert called(models.load_pretrained(tmp_path, "cpu")) == tuned(tmp_path)
 
 
 @pytest.mark.parametrize("activations", ["auto", "nvfp4"])
@@ -55,8 +59,8 @@ def test_layers_that_run_apart_for_many_tokens_are_tuned_apart_too(tmp_path, mon
     for module in shared_input, warmup_layers:
         monkeypatch.setattr(module, "MAX_EAGER_TOKENS", 4)
     model = tiny_model("llama", torch.bfloat16)
-    model.config.save_pretrained(tmp_path)
     models.convert(model)
+    models.save_pretrained(model, tmp_path)
     assert called(model).keys() == tuned(tmp_path).keys()
 
 
