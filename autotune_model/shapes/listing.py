@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # Gives every name under which a checkpoint may hold a module.
 Names = Callable[[str], list[str]]
 # transformers renames the first of these to the second on loading.
-_NESTINGS = {
+_NESTINGS: dict[str, Naming] = {
     "language_model.model": {"^": "language_model."},
     "model.language_model": {r"^model\.": "model.language_model."},
 }
