@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from autotune_model.models.shared_input import SharedInput
 
 # With fewer, rounding the weight to FP8 costs more than the faster tensor cores save.
-MIN_FP8_TOKENS = 1024
+MIN_FP8_TOKENS = 512
 _FP8_FEATURE_MULTIPLE = 16
 
 
