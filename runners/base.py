@@ -65,6 +65,10 @@ class Runner(ABC):
         """
         return ()
 
+    def is_last_resort(self, problem: Problem) -> bool:
+        """Whether its tactics are too slow to list beside those of an earlier backend."""
+        return False
+
     def version(self, device: Device) -> str:
         """Changes whenever the kernels do, which makes their stored winners misses."""
         return ""

@@ -63,6 +63,13 @@ def unswizzle_scales(swizzled: Tensor, rows: int, k: int, batch: tuple[int, ...]
     return padded[..., :rows, : k // BLOCK]
 
 
+def take_rows(packed: Tensor, scales: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and swizzled scales of those rows of a matrix, or of each in a batch."""
+    *batch, count, half_k = packed.shape
+    row_major = unswizzle_scales(scales, count, 2 * half_k, tuple(batch))
+    return packed.view(torch.uint8)[..., rows, :], swizzle_scales(row_major[..., rows, :])
+
+
 def global_scale_of(x: Tensor) -> Tensor:
     """The factor that maps the largest finite magnitude in ``x`` to the largest in NVFP4."""
     if not x.numel():

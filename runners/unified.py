@@ -88,7 +88,8 @@ class UnifiedRunner(Runner):
         for backend in self.allowed_backends:
             try:
                 runner = backend_runner(backend)
-                found += _available_candidates(runner, problem, device, assume_compiler)
+                if not (found and runner.is_last_resort(problem)):
+                    found += _available_candidates(runner, problem, device, assume_compiler)
             except UnsupportedError as error:
                 logger.debug("Skipping %s for %s: %s", backend, problem, error)
                 reasons.append(f"{backend}: {error}")

@@ -14,7 +14,7 @@ from autotune_model.runners.backends.decode import Decode, bind_decode
 from autotune_model.runners.base import MAX_SCRATCH_BYTES, UnsupportedError
 from autotune_model.runners.grouped.glu import GLUS
 from autotune_model.runners.grouped.operands import GroupedLaunch, GroupedOperands
-from autotune_model.runners.grouped.reference import group_ends
+from autotune_model.runners.grouped.tiles import cut_into_tiles
 from autotune_model.runners.nvfp4 import TILE_ROWS
 from autotune_model.tactics.candidate import SubTactic
 from autotune_model.tactics.device import Device
@@ -34,15 +34,13 @@ def bind_batched(problem: Problem, device: Device, sub_tactic: SubTactic) -> Gro
     if tile_rows is None:
         raise UnsupportedError(f"cublaslt has no grouped tactic {sub_tactic!r}")
     m, n, k, activation = problem.m, problem.n, problem.k, form_of(problem.form).activation
-    groups = min(problem.groups, m)
-    tiles = groups + (m - groups) // tile_rows
     # The weight packed and decoded, the rows, and a few fp32 copies of the sums.
     step = max(1, MAX_SCRATCH_BYTES // (3 * n * k + tile_rows * (2 * k + 16 * n)))
     decode = bind_decode(device, problem.output_dtype, k)
 
     def launch(*tensors: Any) -> None:
         operands, out = GroupedOperands(*tensors[:-2]), tensors[-2]
-        experts, rows = _tiles(operands, m, tiles, tile_rows)
+        experts, rows, _ = cut_into_tiles(operands, tile_rows)
         results = out.new_empty((m + 1, out.shape[1]))  # The last row takes the tiles' padding.
         for some_experts, targets in zip(experts.split(step), rows.split(step), strict=True):
             some_rows = targets.clamp(max=m - 1)
@@ -55,19 +53,6 @@ def bind_batched(problem: Problem, device: Device, sub_tactic: SubTactic) -> Gro
         out.copy_(results[:m])
 
     return launch
-
-
-def _tiles(operands: GroupedOperands, m: int, tiles: int, tile_rows: int) -> tuple[Tensor, Tensor]:
-    """Each tile's expert, and its rows, with ``m`` for those past its group's end."""
-    alpha, offsets = operands.alpha, operands.offsets
-    ends = alpha.new_full((1,), m, dtype=torch.long) if offsets is None else group_ends(offsets, m)
-    lengths = ends.diff(prepend=ends.new_zeros(1))
-    counts = (lengths + (tile_rows - 1)) // tile_rows
-    tile_ends, tile = counts.cumsum(0), torch.arange(tiles, device=alpha.device)
-    experts = torch.searchsorted(tile_ends, tile, right=True).clamp(max=len(ends) - 1)
-    first = (ends - lengths - (tile_ends - counts) * tile_rows)[experts] + tile * tile_rows
-    rows = first[:, None] + torch.arange(tile_rows, device=alpha.device)
-    return experts, rows.masked_fill(rows >= ends[experts, None], m)
 
 
 def _scaled_sums(

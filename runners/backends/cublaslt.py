@@ -68,6 +68,9 @@ class CublasLtRunner(Runner):
         dtype = _decoded_dtype(layer.output_dtype)
         yield ("decode", dtype), decode_kernel(arch, dtype)
 
+    def is_last_resort(self, problem: Problem) -> bool:
+        return _is_batched(problem)  # On an H100 it is 5 to 25 times slower than our kernel.
+
     def version(self, device: Device) -> str:
         _current_gpu()
         return _version()

@@ -9,22 +9,19 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
 
 from autotune_model.runners.base import Runner, UnsupportedError
 from autotune_model.runners.grouped.glu import GLUS
 from autotune_model.runners.grouped.operands import (
-    PADDED_GROUP_ROWS,
     GroupedLaunch,
     GroupedOperands,
     GroupedOutputs,
     check_prob_form,
     why_invalid,
 )
-from autotune_model.runners.grouped.reference import group_ends
-from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, scale_bytes
-from autotune_model.runners.operands import ALIGNMENT_BYTES, OUTPUT_DTYPES
+from autotune_model.runners.grouped.tiles import Tiles, cut_into_tiles
+from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, take_rows
+from autotune_model.runners.operands import ALIGNMENT_BYTES, OUTPUT_DTYPES, readable
 from autotune_model.runners.quantize import quantize_on_gpu
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.decoders import blackwell
@@ -33,6 +30,7 @@ from autotune_model.tactics.grouped_form import GROUPED_GEMM, GroupedForm, form_
 from autotune_model.tactics.problem import Problem
 
 _SM_VERSIONS = (100, 103, 107)
+_PADDED_GROUP_ROWS = 256  # The kernels trust each group to be a multiple of this.
 _PACKAGE = "nvidia-cudnn-frontend"
 # The package's own default first. A cluster may cover at most 256 rows.
 _TACTICS = (
@@ -97,27 +95,46 @@ def _candidate(tile: tuple[int, int], cluster: tuple[int, int], form: tuple[str,
 def _launch(form: GroupedForm, dtype: torch.dtype, options: dict[str, Any], *tensors: Any) -> None:
     operands, outputs = GroupedOperands(*tensors[:-2]), GroupedOutputs(*tensors[-2:])
     check_prob_form(form.has_prob, operands.prob)
-    m = len(operands.act)
-    arguments = {**_shared_arguments(operands), **options, "d_dtype": dtype}
-    if form.variant == "backward":
-        results = _backward(form, operands, arguments)
-    else:
-        is_direct = form.variant is None and m % PADDED_GROUP_ROWS == 0
-        results = _forward(form, arguments, outputs.out if is_direct else None)
+    m, tiles = operands.rows, cut_into_tiles(operands, _PADDED_GROUP_ROWS)
+    padded = _padded(operands, tiles, form)
+    arguments = {**_shared_arguments(padded, form), **options, "d_dtype": dtype}
+    is_backward = form.variant == "backward"
+    results = _backward(form, padded, arguments) if is_backward else _forward(form, arguments)
+    # Where each row went, or -1 if it is in no group.
+    rows = tiles.rows.flatten()
+    places = rows.new_full((m + 1,), -1)
+    places = places.index_copy_(0, rows, torch.arange(len(rows), device=rows.device))[:m]
+    out, second = results.out[places], None
     if form.variant == "quantized":  # The package writes NVFP4 only from FP8 operands.
         assert operands.extra is not None
-        results = GroupedOutputs(*quantize_on_gpu(results.out[:m], operands.extra))
-    for output, result in zip(outputs, results, strict=True):
-        if output is not None and result is not None and output is not result:
-            output.copy_(result[: len(output)])
+        out, second = quantize_on_gpu(out, operands.extra)
+    elif results.second is not None and form.variant:
+        second = results.second[places]
+        second = second.masked_fill_(places < 0, 0) if is_backward else second
+    for output, result in zip(outputs, (out, second), strict=True):
+        if output is not None and result is not None:
+            output.copy_(result)
 
 
-def _forward(form: GroupedForm, arguments: dict[str, Any], out: Tensor | None) -> GroupedOutputs:
+def _padded(operands: GroupedOperands, tiles: Tiles, form: GroupedForm) -> GroupedOperands:
+    """A copy in which the last row fills out each group, as the kernels need."""
+    rows = tiles.rows.flatten().clamp(max=operands.rows - 1)
+    assert operands.act_sf is not None
+    act, act_sf = take_rows(operands.act, operands.act_sf, rows)
+    prob, extra = operands.prob, operands.extra
+    return operands._replace(
+        act=act,
+        act_sf=act_sf,
+        offsets=(tiles.ends * _PADDED_GROUP_ROWS).int(),
+        prob=None if prob is None else prob[rows],
+        extra=extra[rows] if extra is not None and form.variant == "backward" else None,
+    )
+
+
+def _forward(form: GroupedForm, arguments: dict[str, Any]) -> GroupedOutputs:
     cudnn = importlib.import_module("cudnn")
     if form.activation is None:
-        plain = cudnn.grouped_gemm_quant_wrapper_sm100(
-            **arguments, d_tensor=out, generate_amax=False
-        )
+        plain = cudnn.grouped_gemm_quant_wrapper_sm100(**arguments, generate_amax=False)
         return GroupedOutputs(plain["d_tensor"])
     gated = cudnn.grouped_gemm_glu_wrapper_sm100(
         **arguments, **_constants(form), act_func=form.activation, c_dtype=arguments["d_dtype"]
@@ -134,7 +151,7 @@ def _backward(
         **arguments,
         **_constants(form),
         act_func=f"d{form.activation}",
-        c_tensor=_padded(operands.extra),
+        c_tensor=operands.extra,
         beta_tensor=torch.ones_like(operands.alpha),
         dprob_tensor=dprob,
         deterministic=True,
@@ -154,42 +171,17 @@ def _constants(form: GroupedForm) -> dict[str, float]:
     }
 
 
-def _shared_arguments(operands: GroupedOperands) -> dict[str, Any]:
-    act_fp4, weight, act_sf, weight_scale, alpha, offsets, prob, *_ = operands
+def _shared_arguments(padded: GroupedOperands, form: GroupedForm) -> dict[str, Any]:
+    act_fp4, weight, act_sf, weight_scale, alpha, offsets, prob, *_ = padded
     assert act_sf is not None
-    m, half_k = act_fp4.shape
-    act_sf = act_sf.view(torch.uint8).flatten()
-    if m % PADDED_GROUP_ROWS:
-        act_sf = pad(act_sf, (0, scale_bytes(_round_up(m), 2 * half_k) - len(act_sf)))
-    if offsets is None:
-        ends = torch.empty_like(alpha, dtype=torch.int32)  # Required, but never read.
-    else:
-        # The kernels trust their offsets. These are in bounds, and NaN shows if one was rounded.
-        given = group_ends(offsets, m)
-        ends = _round_up(given)
-        alpha = alpha.where(((ends == given) | (given == m)).all(), torch.nan)
     return {
-        "a_tensor": _padded(act_fp4.view(torch.uint8)).view(torch.float4_e2m1fn_x2),
+        "a_tensor": act_fp4.view(torch.float4_e2m1fn_x2),
         "sfa_tensor": act_sf.view(torch.float8_e4m3fn),
         "b_tensor": weight.view(torch.float4_e2m1fn_x2),
         "sfb_tensor": weight_scale.view(torch.float8_e4m3fn).flatten(),
-        "alpha_tensor": _aligned(alpha),
-        "padded_offsets": ends,
-        "prob_tensor": None if prob is None else _aligned(_padded(prob)),
-        "use_single_group_runtime_offsets": offsets is None,
+        "alpha_tensor": readable(alpha),
+        "padded_offsets": offsets,
+        "prob_tensor": prob,
+        "use_single_group_runtime_offsets": not form.has_offsets,
         "sf_vec_size": BLOCK,
     }
-
-
-def _round_up(rows: Any) -> Any:
-    return (rows + (PADDED_GROUP_ROWS - 1)) & -PADDED_GROUP_ROWS
-
-
-def _padded(rows: Any) -> Any:
-    """The last group need not be padded by the caller."""
-    missing = -len(rows) % PADDED_GROUP_ROWS
-    return pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing)) if missing else rows
-
-
-def _aligned(vector: Tensor) -> Tensor:
-    return vector.clone() if vector.data_ptr() % ALIGNMENT_BYTES else vector

@@ -24,7 +24,6 @@ from autotune_model.runners.base import Launch, Runner, UnsupportedError
 from autotune_model.runners.compile.kernel_cache import kernel_cache
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.live_device import max_active_clusters
-from autotune_model.runners.nvfp4 import W4A16
 from autotune_model.runners.operands import OUTPUT_DTYPES
 from autotune_model.tactics.candidate import Candidate, SubTactic
 from autotune_model.tactics.device import Device
@@ -47,13 +46,10 @@ _HOPPER_SHARED_BYTES = 227 << 10
 
 class CutlassRunner(Runner):
     backend = "cutlass"
-    dtypes = ("nvfp4", W4A16)
 
     def candidates(self, problem: Problem, device: Device) -> Sequence[Candidate]:
         plan = _plan(problem, device.arch)
-        return _candidates(
-            device.arch, plan.written_dtype, plan.bias_pass, plan.transposed, plan.decodes_act
-        )
+        return _candidates(device.arch, plan.written_dtype, plan.bias_pass, plan.transposed)
 
     def bind(self, problem: Problem, device: Device, sub_tactic: SubTactic) -> Launch:
         plan = _plan(problem, device.arch)
@@ -100,8 +96,6 @@ class CutlassRunner(Runner):
 def _plan(problem: Problem, arch: str) -> Plan:
     if arch not in _KERNELS:
         raise UnsupportedError(f"it has kernels for {', '.join(_KERNELS)}, not {arch}")
-    if problem.dtype == W4A16 and (arch, problem.output_dtype) != (_HOPPER, _DECODED_DTYPE):
-        raise UnsupportedError(f"it takes 16-bit activations only in {_DECODED_DTYPE}, on Hopper")
     plan = plan_pieces(problem, _DECODED_DTYPE if arch == _HOPPER else None)
     if arch != _HOPPER and not plan.pitch == plan.slab_columns == plan.shape[1]:
         raise UnsupportedError(
@@ -122,13 +116,13 @@ def _version(arch: str) -> str:
 
 @cache
 def _candidates(
-    arch: str, written_dtype: str, bias_pass: bool, transposed: bool, decodes_act: bool
+    arch: str, written_dtype: str, bias_pass: bool, transposed: bool
 ) -> tuple[Candidate, ...]:
     return tuple(
         Candidate(
             CutlassRunner.backend,
             sub_tactic,
-            along_tokens(geometry, transposed, decoded=(decodes_act, arch == _HOPPER)),
+            along_tokens(geometry, transposed, decoded=(arch == _HOPPER, arch == _HOPPER)),
             family="autotune_model.cutlass",
             version=_version(arch),
             compile_key=f"cutlass {written_dtype} {sub_tactic}",

@@ -18,6 +18,7 @@ from autotune_model.runners.base import MAX_SCRATCH_BYTES, Runner, UnsupportedEr
 from autotune_model.runners.compile.kernel_spec import KernelSpec
 from autotune_model.runners.grouped.glu import GLUS
 from autotune_model.runners.grouped.operands import GroupedLaunch, check_prob_form, why_invalid
+from autotune_model.runners.grouped.tiles import most_tiles
 from autotune_model.runners.kernels import grouped_layout
 from autotune_model.runners.kernels.fused_layout import MAX_SPLIT_K, FusedLayout
 from autotune_model.runners.nvfp4 import BLOCK, TILE_BLOCKS, W4A16
@@ -62,9 +63,7 @@ class _Tactic(NamedTuple):
         )
 
     def most_tiles(self, problem: Problem) -> int:
-        """Under any routing."""
-        groups = min(problem.groups, problem.m)
-        column_tiles = groups + (problem.m - groups) // self.layout.tile_columns
+        column_tiles = most_tiles(problem.m, problem.groups, self.layout.tile_columns)
         return column_tiles * -(-problem.n // self.layout.tile_rows)
 
 

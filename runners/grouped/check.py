@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from autotune_model.runners.grouped.operands import (
-    PADDED_GROUP_ROWS,
     GroupedLaunch,
     GroupedOperands,
     GroupedOutputs,
@@ -20,7 +19,7 @@ from autotune_model.runners.nvfp4 import (
     W4A16,
     dequantize,
     random_operands,
-    swizzle_scales,
+    take_rows,
     unswizzle_scales,
 )
 from autotune_model.runners.operands import OUTPUT_DTYPES
@@ -35,15 +34,15 @@ _SUMMING_ERROR = 2.0**-12
 _ERROR_BEFORE_QUANTIZING = 2.0**-8
 
 
-def skewed_offsets(m: int, experts: int, multiple: int = 1, seed: int = 0) -> Tensor:
+def skewed_offsets(m: int, experts: int, seed: int = 0) -> Tensor:
     """The ends of groups whose experts' popularities are exponentially distributed.
 
     The busiest of 128 experts then gets about five times the mean.
     """
     generator = torch.Generator().manual_seed(seed)
     popularity = torch.empty(experts, device="cpu").exponential_(generator=generator)
-    chosen = popularity.multinomial(-(-m // multiple), replacement=True, generator=generator)
-    return (chosen.bincount(minlength=experts).cumsum(0) * multiple).clamp(max=m).int()
+    chosen = popularity.multinomial(m, replacement=True, generator=generator)
+    return chosen.bincount(minlength=experts).cumsum(0).int()
 
 
 def random_weights(layer: Problem, device: torch.device | str) -> tuple[Tensor, Tensor]:
@@ -70,8 +69,7 @@ def random_grouped_operands(
         alpha = alpha.sqrt()
         extra = uniform(problem.m, 2 * problem.n).mul_(18).sub_(9)
         extra = extra.to(OUTPUT_DTYPES[problem.output_dtype])
-    is_padded = weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] > 9
-    offsets = skewed_offsets(problem.m, problem.groups, PADDED_GROUP_ROWS if is_padded else 1)
+    offsets = skewed_offsets(problem.m, problem.groups)
     operands = GroupedOperands(
         tokens.act,
         weight,
@@ -105,7 +103,7 @@ class GroupedCheck:
         self._rows, offsets = _checked_rows(problem, operands)
         sample = operands._replace(offsets=offsets)
         if operands.act_sf is not None:
-            act, act_sf = _nvfp4_rows(operands.act, operands.act_sf, self._rows)
+            act, act_sf = take_rows(operands.act, operands.act_sf, self._rows)
             sample = sample._replace(act=act, act_sf=act_sf)
         else:
             tokens = operands.tokens
@@ -139,7 +137,7 @@ class GroupedCheck:
         global_scale, exact = self._operands.extra, self._expected.out
         assert global_scale is not None
         assert outputs.second is not None
-        packed, swizzled = _nvfp4_rows(outputs.out, outputs.second, self._rows)
+        packed, swizzled = take_rows(outputs.out, outputs.second, self._rows)
         wanted = (exact * global_scale.double()).unflatten(1, (-1, BLOCK))
         size = wanted.abs()
         slack = _ERROR_BEFORE_QUANTIZING * size + _SUMMING_ERROR * size.amax()
@@ -166,11 +164,6 @@ def _checked_rows(problem: Problem, operands: GroupedOperands) -> tuple[Tensor, 
     edges = {row for end in ends for row in (end - 1, end) if 0 <= row < ends[-1]}
     rows = torch.tensor(sorted(edges.union(range(0, ends[-1], interval))), dtype=torch.long)
     return rows.to(operands.weight.device), torch.searchsorted(rows, torch.tensor(ends))
-
-
-def _nvfp4_rows(packed: Tensor, scales: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    row_major = unswizzle_scales(scales, len(packed), 2 * packed.shape[1])
-    return packed.view(torch.uint8)[rows], swizzle_scales(row_major[rows])
 
 
 def _is_close(got: Tensor, expected: Tensor) -> bool:

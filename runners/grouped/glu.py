@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autotune_model.runners.kernels.grouped_layout import GLU_RUN
-from autotune_model.runners.nvfp4 import swizzle_scales, unswizzle_scales
+from autotune_model.runners.nvfp4 import take_rows
 from autotune_model.tactics.errors import InputError
 
 
@@ -59,10 +59,8 @@ def interleave_gate_and_up(
     if weight.dim() != 3 or weight.shape[1] % (2 * GLU_RUN):
         shape = tuple(weight.shape)
         raise InputError(f"weight must be [E, N, K/2], N a multiple of {2 * GLU_RUN}, not {shape}")
-    experts, n, half_k = weight.shape
-    order = gate_and_up_order(n, alternating).to(weight.device)
-    scales = unswizzle_scales(weight_scale, n, 2 * half_k, (experts,))
-    return weight.view(torch.uint8)[:, order], swizzle_scales(scales[:, order])
+    order = gate_and_up_order(weight.shape[1], alternating)
+    return take_rows(weight, weight_scale, order.to(weight.device))
 
 
 def _split(interleaved: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,9 +24,6 @@ from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.grouped_form import ACTIVATIONS, GroupedForm, form_of
 from autotune_model.tactics.problem import Problem
 
-# Blackwell's kernels need each group padded to this many rows.
-PADDED_GROUP_ROWS = 256
-
 
 class GroupedOperands(NamedTuple):
     act: Tensor

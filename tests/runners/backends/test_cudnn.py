@@ -3,12 +3,14 @@
 import inspect
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from autotune_model.runners import nvfp4
+from autotune_model.runners.backends import cublaslt
 from autotune_model.runners.backends import cudnn as backend
 from autotune_model.runners.base import UnsupportedError
 from autotune_model.runners.grouped.check import GroupedCheck, random_grouped_operands
@@ -68,8 +70,6 @@ def run_reference(given):
     words = words * bool(function) + ("prob",) * (operands.prob is not None)
     problem = grouped(experts, m, n, 2 * half_k, words)
     outputs = empty_outputs(problem, "cpu")
-    if given.get("d_tensor") is not None:
-        outputs = outputs._replace(out=given["d_tensor"])
     write_reference(operands, form_of(problem.form), outputs)
     if given.get("dprob_tensor") is not None:
         given["dprob_tensor"] += outputs.second
@@ -82,7 +82,9 @@ def launch_of(problem):
 
 
 @pytest.mark.parametrize("form", FORMS, ids=",".join)
-@pytest.mark.parametrize("offsets", [[256, 256, 512], [0, 256, 300], [-9, 256, 7], None], ids=str)
+@pytest.mark.parametrize(
+    "offsets", [[256, 256, 512], [0, 256, 300], [1, 100, 399], [-9, 256, 7], None], ids=str
+)
 def test_our_padding_and_unpacking_keep_the_result(offsets, form, calls):
     if offsets is None:
         problem = grouped(1, 77, 64, 64, (*form, "no_offsets"))
@@ -95,13 +97,14 @@ def test_our_padding_and_unpacking_keep_the_result(offsets, form, calls):
     assert len(calls) == 1
 
 
-def test_unpadded_groups_give_nan_and_not_a_wrong_number(calls):
-    problem = grouped(2, 512, 64, 64)
+def test_rows_in_no_group_have_no_gradient_of_prob(calls):
+    problem = grouped(2, 512, 64, 64, ["backward", "swiglu", "prob"])
     operands = random_grouped_operands(problem, "cpu")
-    operands.offsets.copy_(torch.tensor([100, 512]))
+    operands.offsets.copy_(torch.tensor([100, 356]))
     outputs = empty_outputs(problem, "cpu")
     launch_of(problem)(*operands, *outputs)
-    assert outputs.out.isnan().all()
+    assert outputs.second[:356].all()
+    assert not outputs.second[356:].any()
 
 
 def test_the_other_form_is_refused_before_any_call(calls):
@@ -110,6 +113,13 @@ def test_the_other_form_is_refused_before_any_call(calls):
     with pytest.raises(InputError, match="compiled without prob"):
         launch_of(problem)(*operands, *empty_outputs(problem, "cpu"))
     assert not calls
+
+
+def test_16_bit_activations_get_batched_matmuls_only_where_our_kernel_cannot_run(monkeypatch):
+    monkeypatch.setattr(cublaslt, "_version", lambda: "")
+    problem = replace(grouped(8, 512, 64, 64), dtype=nvfp4.W4A16)
+    for device, name in (B200, "cublaslt"), (known_device("NVIDIA H200"), "cutedsl"):
+        assert {each.backend for each in UnifiedRunner().candidates(problem, device)} == {name}
 
 
 def test_it_is_the_only_grouped_backend_on_blackwell_and_says_what_it_cannot_do():

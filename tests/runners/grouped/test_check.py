@@ -62,5 +62,3 @@ def test_routing_is_skewed_repeatable_and_covers_every_row():
     assert sizes.min() >= 0
     assert 3 < sizes.max() / 256 < 8
     assert torch.equal(offsets, skewed_offsets(32768, 128))
-    padded = skewed_offsets(3000, 8, multiple=256)
-    assert ((padded % 256 == 0) | (padded == 3000)).all()
