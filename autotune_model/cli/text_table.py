@@ -7,21 +7,16 @@ MAX_PADDED_WIDTH = 120  # A longer cell sticks out, rather than widen every row.
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Numbers align right, floats get two decimals, and None shows as a dash."""
-    values = list(rows)
-    lines = [list(header), *([format_cell(value) for value in row] for row in values)]
-    columns = range(len(header))
-    widths = [
-        max(width for line in lines if (width := len(line[column])) <= MAX_PADDED_WIDTH)
-        for column in columns
-    ]
-    justify = [
-        str.rjust if any(isinstance(row[column], int | float) for row in values) else str.ljust
-        for column in columns
-    ]
-    return "\n".join(
-        "  ".join(justify[column](line[column], widths[column]) for column in columns).rstrip()
-        for line in lines
-    )
+    values = list(zip(*rows, strict=True)) or [()] * len(header)
+    columns = map(_column, header, values)
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+
+
+def _column(title: str, values: Sequence[object]) -> list[str]:
+    cells = [title, *map(format_cell, values)]
+    width = max(width for width in set(map(len, cells)) if width <= MAX_PADDED_WIDTH)
+    is_numeric = any(issubclass(kind, int | float) for kind in set(map(type, values)))
+    return [cell.rjust(width) if is_numeric else cell.ljust(width) for cell in cells]
 
 
 def printable(text: str) -> str:

@@ -145,6 +145,8 @@ def _column_name(cell: str) -> str:
 
 def _whole_number(text: str, delimiter: str) -> int | None:
     """None if the text is no whole number, or could be read as two different ones."""
+    if text.isdecimal() and len(text) <= 18:
+        return int(text)
     text = _SPACED_THOUSANDS.sub("", text)
     # Where commas separate the cells, they are not the decimal mark.
     if delimiter == "," and _COMMA_THOUSANDS.fullmatch(text):

@@ -15,6 +15,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,6 +31,15 @@ MAX_LITERAL_CHARS = 1 << 16
 LOCK_TIMEOUT_S = 30
 
 _PROBLEM_FIELDS = [problem_field.name for problem_field in fields(Problem)]
+_problem_values = attrgetter(*_PROBLEM_FIELDS)
+_ENTRY_TYPES: dict[str, type] = {
+    **{"device": str, "timing_mode": str, "problem": dict, "allowed_backends": list},
+    **{"backend": str, "sub_tactic": str, "versions": dict},
+}
+_PROBLEM_TYPES: dict[str, type] = {
+    **{"m": int, "n": int, "k": int, "dtype": str, "output_dtype": str},
+    **{"op": str, "groups": int, "form": list},
+}
 _DAMAGE = (ValueError, TypeError, OverflowError, SyntaxError, RecursionError, MemoryError)
 _NOT_JSON = "cut off, or not JSON"
 _SURROGATE = re.compile("[\udc80-\udcff]")  # Stands for a byte that is not UTF-8.
@@ -198,7 +208,7 @@ def as_record(entry: Entry) -> dict[str, object]:
         "format": FORMAT_VERSION,
         "device": entry.device_name,
         "timing_mode": entry.timing_mode,
-        "problem": {name: getattr(winner.problem, name) for name in _PROBLEM_FIELDS},
+        "problem": dict(zip(_PROBLEM_FIELDS, _problem_values(winner.problem), strict=True)),
         "allowed_backends": winner.allowed_backends,
         "backend": winner.tactic[0],
         "sub_tactic": repr(winner.tactic[1]),
@@ -216,36 +226,35 @@ def as_line(entry: Entry) -> bytes:
 
 
 def _entry(record: dict[str, Any]) -> Entry:
+    device, mode, problem, allowed, backend, sub_tactic, versions = _fields(record, _ENTRY_TYPES)
     latency_us = None if record.get("latency_us") is None else _amount(record, "latency_us")
-    tactic = _field(record, "backend", str), _literal(_field(record, "sub_tactic", str))
-    allowed_backends = _sorted_names(*_field(record, "allowed_backends", list))
-    problem = _problem(_field(record, "problem", dict))
-    # Many lines have the same field. sys.intern refuses anything but text.
-    searched = sys.intern(record.get("effort", "default")), sys.intern(record.get("field", ""))
-    return Entry(
-        Winner(problem, allowed_backends, tactic, latency_us, *searched),
-        _field(record, "device", str),
-        _field(record, "timing_mode", str),
-        _versions(*_field(record, "versions", dict).items()),
-        _amount(record, "saved_at_s"),
+    winner = Winner(
+        _problem(problem),
+        _sorted_names(*allowed),
+        (backend, _literal(sub_tactic)),
+        latency_us,
+        # Many lines have the same field. sys.intern refuses anything but text.
+        sys.intern(record.get("effort", "default")),
+        sys.intern(record.get("field", "")),
     )
+    return Entry(winner, device, mode, _versions(*versions.items()), _amount(record, "saved_at_s"))
 
 
 def _problem(record: dict[str, Any]) -> Problem:
-    m, n, k = _field(record, "m", int), _field(record, "n", int), _field(record, "k", int)
+    m, n, k, dtype, output_dtype, op, groups, form = _fields(record, _PROBLEM_TYPES)
     if not 0 <= m | n | k < 2**63:
         raise ValueError("m, n or k is out of range")
-    return Problem(
-        m,
-        n,
-        k,
-        dtype=_field(record, "dtype", str),
-        output_dtype=_field(record, "output_dtype", str),
-        op=_field(record, "op", str),
-        groups=_field(record, "groups", int),
-        form=_sorted_names(*_field(record, "form", list)),
-        sizes=tuple((str(name), int(size)) for name, size in record.get("sizes", ())),
-    )
+    sizes = tuple([(str(name), int(size)) for name, size in record.get("sizes", ())])
+    return Problem(m, n, k, dtype, output_dtype, op, groups, _sorted_names(*form), sizes)
+
+
+def _fields(record: dict[str, Any], types: dict[str, type]) -> list[Any]:
+    """Checked all at once, and one by one only to name a fault."""
+    values = list(map(record.get, types))
+    if list(map(type, values)) != list(types.values()):
+        for name, kind in types.items():
+            _field(record, name, kind)
+    return values
 
 
 def _field(record: object, name: str, kind: type[T]) -> T:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from autotune_model.cli.caches import CACHE_HELP, gpu_words, open_cache, own_file, timings_dir_of
 from autotune_model.cli.commands import Report
@@ -104,23 +105,25 @@ def _matching(entries: Sequence[Entry], args: Namespace) -> list[Entry]:
 
 def _list(args: Namespace) -> Report:
     cache = open_cache(args.cache)
-    rows = sorted(
-        ((_problem_cells(entry), entry) for entry in _matching(cache.entries, args)),
-        key=lambda row: (row[0][:3], row[0][3] or 0, row[0][4] or 0, row[0][5]),
-    )
-    total = printable(f"{len(rows):,} winners in {cache.path}")
+    entries = sorted(_matching(cache.entries, args), key=_place)
+    total = printable(f"{len(entries):,} winners in {cache.path}")
     # For a large cache each form takes a noticeable time, so only the one asked for is made.
-    if args.json or not rows:
+    if args.json or not entries:
         if args.cache is None and not cache.entries and settings.timings_dir().is_dir():
             total += ". A host keeps its picks in its own cache file, which this can also list."
-        records = [as_record(entry) for _, entry in rows]
+        records = [as_record(entry) for entry in entries]
         return Report({"path": str(cache.path), "entries": records}, total)
     now_s = time.time()
     table = format_table(
         (*PROBLEM_COLUMNS, "tactic", "latency_us", "version", "days_old"),
         (
-            (*cells, *_winner_cells(entry), entry.version, int((now_s - entry.saved_at_s) / DAY_S))
-            for cells, entry in rows
+            (
+                *_problem_cells(entry),
+                *_winner_cells(entry),
+                entry.version,
+                int((now_s - entry.saved_at_s) / DAY_S),
+            )
+            for entry in entries
         ),
     )
     return Report({}, f"{table}\n{total}")
@@ -234,6 +237,13 @@ def _prune(args: Namespace) -> Report:
         f"leaving {pruned.kept:,} winners"
     )
     return Report({**asdict(pruned), "dry_run": args.dry_run}, text)
+
+
+def _place(entry: Entry) -> tuple[Any, ...]:
+    """Layer by layer, each in ascending M."""
+    it = entry.winner.problem
+    kind = it.op, it.groups, it.dtype, it.output_dtype, it.form, it.sizes
+    return entry.device_name, entry.timing_mode, *kind, it.n, it.k, it.m
 
 
 def _problem_cells(entry: Entry) -> tuple[str, str, str, int | None, int | None, int]:

@@ -45,7 +45,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    layers, cache = requested_layers(args), open_cache(args.cache)
+    cache = open_cache(args.cache)
+    if cache.host is not None:
+        args.caller = args.caller or "ops"
+    layers = requested_layers(args)
     if cache.host is None:
         setting, rows = _of_ours(cache, layers, args)
     elif args.here:
