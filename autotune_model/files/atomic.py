@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import io
 import os
 import stat
 from collections.abc import Iterator
@@ -32,6 +33,10 @@ def replacing(path: Path | str, *, sync: bool = True) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(path))
         if target.exists() and not os.access(target, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        if target.exists() and not os.access(target.parent, os.W_OK):  # No room for a draft.
+            yield (content := io.BytesIO())
+            _overwrite(target, content.getvalue())
+            return
         remove_abandoned_drafts(target.parent)
         with _draft(target.parent) as (draft, file):
             keeps_owner = _take_owner_and_mode(file, target)

@@ -42,11 +42,12 @@ def test_the_mode_and_both_kinds_of_link_stay(path):
 
 
 @as_root
-def test_the_owner_stays_whoever_writes(path):
+@pytest.mark.parametrize("folder_mode", [0o777, 0o755])
+def test_the_owner_stays_whoever_writes(path, folder_mode):
     os.chown(path, 1234, 1234)
     write_file(path, b"by root")
     assert (path.stat().st_uid, path.stat().st_gid) == (1234, 1234)
-    path.parent.chmod(0o777)
+    path.parent.chmod(folder_mode)
     as_nobody = "os.chroot('.'); os.setuid(65534); write_file('file', b'by nobody')"
     assert "Permission denied" in run_child(path.parent, as_nobody).stderr
     path.chmod(0o666)

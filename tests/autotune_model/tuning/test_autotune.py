@@ -43,7 +43,9 @@ def test_a_tactic_that_is_not_timed_is_not_compiled(gpu):
 
 
 @pytest.mark.parametrize(("drift", "winners_samples"), [(1.0, 2), (1.02, 3)])
-def test_a_clear_loser_gets_one_sample_and_a_third_settles_doubt(gpu, drift, winners_samples):
+def test_a_clear_loser_gets_one_sample_and_a_third_settles_a_disagreement(
+    gpu, drift, winners_samples
+):
     gpu.drift = drift
     (tuned,) = tune(gpu, 1, "exhaustive").results
     counts = {
