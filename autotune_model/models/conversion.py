@@ -74,10 +74,11 @@ def swap_in(
 def finish(model: nn.Module, groups: Iterable[Group]) -> None:
     for parent, children in groups:
         SharedInput(parent, [getattr(parent, child) for child in children])
-    if "all_tied_weights_keys" in vars(model):  # A model of transformers 5.
-        from autotune_model.models.quantizer import attach_quantizer
+    for module in model.modules():
+        if "all_tied_weights_keys" in vars(module):  # A model of transformers 5.
+            from autotune_model.models.quantizer import attach_quantizer
 
-        attach_quantizer(model)
+            attach_quantizer(module)
 
 
 def _quantized(

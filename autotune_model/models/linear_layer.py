@@ -93,7 +93,7 @@ class NVFP4Linear(QuantizedModule):
         super().__init__(dtype or (torch.get_default_dtype() if bias is None else bias.dtype))
         check_activations(activations)
         self.activations = activations
-        self.shared_input: SharedInput | None = None
+        self.shared_input: tuple[SharedInput, int] | None = None  # And its place in that.
         device = weight.device
         if activations == "fp8" and not supports_w4a8(device):
             raise InputError(f"{device} has no FP8 tensor cores")
@@ -199,7 +199,8 @@ class NVFP4Linear(QuantizedModule):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.shared_input is not None:
-            out = self.shared_input.output_of(self, input)
+            shared, index = self.shared_input
+            out = shared.output_of(self, index, input)
             if out is not None:
                 return out
         return self.multiply(input)
@@ -244,7 +245,8 @@ class NVFP4Linear(QuantizedModule):
         is_calibrated = self.input_global_scale is not None
         self.takes_fp4 = takes_fp4(self.activations, is_calibrated, self.weight_packed.device)
         if self.shared_input is not None:
-            self.shared_input.join()
+            shared, index = self.shared_input
+            shared.follow(self, index)
 
     def extra_repr(self) -> str:
         return (

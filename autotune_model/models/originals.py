@@ -1,13 +1,15 @@
 """What a module that is about to be replaced really computes with, and what it hands on."""
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 # Hooks that set a weight or a bias before each call, from tensors named after it.
 _RECOMPUTING_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
@@ -44,7 +46,7 @@ def has_explained_weight(linear: nn.Module) -> bool:
     return "weight" not in vars(linear) or bool(_recomputing_hooks(linear))
 
 
-def shallow_copy(module: nn.Module) -> nn.Module:
+def shallow_copy(module: _Module) -> _Module:
     """Not ``copy.copy``, which parametrised modules refuse."""
     duplicate = object.__new__(type(module))
     vars(duplicate).update(vars(module))

@@ -56,14 +56,15 @@ class QuantizedModule(nn.Module):
 
     def _apply(self: _Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Module:
         """``model.half()`` must not round the global scales, nor overflow them."""
-        before = dict(self._buffers)
+        before, old_dtype = dict(self._buffers), self.dtype
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name in self.float32_buffers:
             exact, after = before[name], self._buffers[name]
             if exact is not None and after is not None and after.dtype != torch.float32:
                 self._buffers[name] = exact.to(after.device)
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
-        if any(self._buffers[name] is not buffer for name, buffer in before.items()):
+        is_replaced = any(self._buffers[name] is not buffer for name, buffer in before.items())
+        if is_replaced or self.dtype != old_dtype:
             self.refresh()
         return self
 

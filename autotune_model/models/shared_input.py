@@ -1,6 +1,7 @@
 """Runs layers that their parent calls on one tensor, such as q, k and v, as one GEMM."""
 
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.compiler import is_compiling
 
 from autotune_model.models.layer_tensors import LayerTensors
 from autotune_model.models.linear_layer import NVFP4Linear
+from autotune_model.models.originals import shallow_copy
 from autotune_model.ops.runtime import tuning_max_tokens
 from autotune_model.runners import nvfp4
 
@@ -45,17 +47,17 @@ class SharedInput:
     """
 
     def __init__(self, parent: nn.Module, layers: Sequence[NVFP4Linear]) -> None:
-        self.layers = list(layers)
+        self.layers = [_stand_in(layer) for layer in layers]
         self.widths = [layer.out_features for layer in layers]
         self.wide: NVFP4Linear | None = None
         self.is_open = False
-        # One tuple, so that threads cannot mix one call's input with another's outputs.
-        self.computed: tuple[Tensor, list[Tensor | None]] | None = None
-        for layer in layers:
-            layer.shared_input = self
+        # The input, the thread and the outputs: one tuple, so that threads cannot mix them up.
+        self.computed: tuple[Tensor, int, list[Tensor | None]] | None = None
+        for index, layer in enumerate(layers):
+            layer.shared_input = self, index
         parent.register_forward_pre_hook(self.open)
         parent.register_forward_hook(self.close, always_call=True)
-        self.join()
+        self._join()
 
     def open(self, *_: object) -> None:
         self.is_open, self.computed = True, None
@@ -63,20 +65,30 @@ class SharedInput:
     def close(self, *_: object) -> None:
         self.is_open, self.computed = False, None
 
-    def output_of(self, layer: NVFP4Linear, x: Tensor) -> Tensor | None:
-        if not self.is_open or layer not in self.layers:  # Such as a shallow copy of one.
+    def output_of(self, layer: NVFP4Linear, index: int, x: Tensor) -> Tensor | None:
+        """None if the layer must compute its own."""
+        if not self.is_open:
             return None
-        index = self.layers.index(layer)
+        thread = 0
+        if not is_compiling():
+            if layer._buffers is not self.layers[index]._buffers:  # A replica on another GPU.
+                return None
+            thread = get_ident()
         if index == 0:
-            self.computed = x, self._compute(x)
+            self.computed = x, thread, self._compute(x)
         computed = self.computed
-        if computed is None or computed[0] is not x:
+        if computed is None or computed[0] is not x or computed[1] != thread:
             return None
-        out, computed[1][index] = computed[1][index], None  # Its taker may change it.
+        out, computed[2][index] = computed[2][index], None  # Its taker may change it.
         return out
 
-    def join(self) -> None:
-        """Build the wide layer from the layers as they are now, if they can be joined."""
+    def follow(self, layer: NVFP4Linear, index: int) -> None:
+        """After the layer was moved, cast or loaded."""
+        if layer._buffers is self.layers[index]._buffers:
+            self.layers[index] = _stand_in(layer)
+            self._join()
+
+    def _join(self) -> None:
         if not self._can_join():
             self.wide = None
             return
@@ -108,7 +120,7 @@ class SharedInput:
 
     def _can_join(self) -> bool:
         first = self.layers[0]
-        buffers = [each for layer in self.layers for each in layer.buffers()]
+        buffers = [each for layer in self.layers for each in layer.buffers(recurse=False)]
         kinds = {(layer.dtype, layer.takes_fp4) for layer in self.layers}
         if len(kinds) > 1 or len({each.device for each in buffers}) > 1:
             return False  # Half way through a move or a cast.
@@ -121,8 +133,15 @@ class SharedInput:
         )
 
 
+def _stand_in(layer: NVFP4Linear) -> NVFP4Linear:
+    """It shares the buffers. With the layer itself, a cycle would keep a deleted model's memory."""
+    stand_in = shallow_copy(layer)
+    stand_in.shared_input = None
+    return stand_in
+
+
 def _as_columns(part: Tensor) -> Tensor:
-    part.__class__ = Columns  # A tenth of the time of as_subclass.
+    part.__class__ = Columns  # as_subclass would build a second tensor.
     return part
 
 

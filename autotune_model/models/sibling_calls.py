@@ -11,6 +11,7 @@ from torch import nn
 
 _METADATA = ("shape", "size", "dim", "ndim", "dtype", "device")
 _FIELDS_LAST = ("targets", "target")  # An assignment's value is worked out first.
+_EVERY_VARIABLE = "*"
 _Branches = tuple[tuple[int, str], ...]
 
 
@@ -30,7 +31,9 @@ def siblings_sharing_an_input(parent: nn.Module, children: Collection[str]) -> l
     groups: list[list[str]] = []
     open_groups: dict[str, tuple[_Branches, list[str]]] = {}
     for variable, child, branches in _uses_in(type(parent).forward):
-        if child is None or (child not in children and child not in harmless):
+        if variable == _EVERY_VARIABLE:
+            open_groups.clear()
+        elif child is None or (child not in children and child not in harmless):
             open_groups.pop(variable, None)
         elif child in children:
             first_branches, group = open_groups.get(variable, ((), []))
@@ -64,9 +67,14 @@ def _uses(node: ast.AST, branches: _Branches) -> Iterator[_Use]:
             pass
         case ast.Name(variable):
             yield _Use(variable, None, branches)
+        case ast.With(items, body):  # It may change the autocast, or the stream.
+            yield _Use(_EVERY_VARIABLE, None, branches)
+            for inner_node in (*items, *body):
+                yield from _uses(inner_node, branches)
+            yield _Use(_EVERY_VARIABLE, None, branches)
         case _:
             for field, value in sorted(ast.iter_fields(node), key=lambda f: f[0] in _FIELDS_LAST):
-                is_optional = field in ("body", "orelse") and not isinstance(node, ast.With)
+                is_optional = field in ("body", "orelse")
                 inner = (*branches, (id(node), field)) if is_optional else branches
                 for each in value if isinstance(value, list) else [value]:
                     if isinstance(each, ast.AST):

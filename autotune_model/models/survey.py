@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
 
 from autotune_model.models.experts import is_experts, why_unsupported
 from autotune_model.models.originals import has_explained_weight, has_own_forward
@@ -32,7 +32,7 @@ def survey(model: nn.Module, skip: Iterable[str], convert_head: bool) -> Survey:
     names = names_by_module(model)
     skipped = _skipped(names, [skip] if isinstance(skip, str) else list(skip))
     heads = set() if convert_head else _heads(model, names)
-    read_directly = {*_routers(model), *_children_of_fused_layers(model)}
+    read_directly = {*_routers(model), *_never_called(model)}
     candidates = [each for each in names if isinstance(each, nn.Linear) or is_experts(each)]
     left = dict.fromkeys(skipped, SKIPPED)
     for module in set(candidates) - skipped:
@@ -135,11 +135,12 @@ def _routers(model: nn.Module) -> Iterator[nn.Module]:
                 )
 
 
-def _children_of_fused_layers(model: nn.Module) -> Iterator[nn.Module]:
-    """At inference these hand their layers' weights to one kernel."""
+def _never_called(model: nn.Module) -> Iterator[nn.Module]:
     for parent in model.modules():
         if isinstance(parent, nn.TransformerEncoderLayer | nn.MultiheadAttention):
-            yield from parent.children()
+            yield from parent.children()  # At inference their weights go to one kernel.
+        elif isinstance(parent, ParametrizationList):
+            yield from parent.modules()
 
 
 def _matching(names: Mapping[nn.Module, list[str]], pattern: str) -> list[nn.Module]:

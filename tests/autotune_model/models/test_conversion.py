@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 from autotune_model import models
 from autotune_model.linear import NVFP4Linear, convert_linears
@@ -88,6 +88,7 @@ def test_hooks_and_what_they_use_are_kept_and_can_still_be_removed():
         parametrizations.weight_norm,
         parametrizations.spectral_norm,
         parametrizations.orthogonal,
+        lambda layer: parametrize.register_parametrization(layer, "weight", nn.Linear(32, 32)),
     ],
 )
 def test_the_live_weight_is_quantised_not_a_stale_one(wrap):
@@ -155,12 +156,15 @@ def test_a_model_without_weights_is_refused():
         models.convert(stack().to("meta"))
 
 
-def test_the_float_weights_are_freed_at_once():
+def test_weights_are_freed_without_waiting_for_the_collector():
     model = tiny_model("mixtral")
     weights = [weakref.ref(each) for name, each in model.named_parameters() if "_proj" in name]
     gc.disable()
     try:
         models.convert(model)
         assert not any(weight() is not None for weight in weights)
+        packed = weakref.ref(model.model.layers[0].self_attn.q_proj.weight_packed)
+        del model
+        assert packed() is None
     finally:
         gc.enable()

@@ -47,6 +47,13 @@ class Branches(Block):
         return (q, self.k(x), self.v(x)) if wants_more else q
 
 
+class Autocasts(Block):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.half):
+            q = self.q(x)
+        return q, self.k(x), self.v(x)
+
+
 def converted(convert=models.convert, **options):
     block = SharesAll()
     convert(block, **options)
@@ -72,6 +79,7 @@ def widths_called(block, x=X):
         (Reassigns, [["k", "v"]]),
         (ChangesInPlace, []),
         (Branches, [["k", "v"]]),
+        (Autocasts, [["k", "v"]]),
     ],
 )
 def test_only_calls_that_surely_see_one_value_are_joined(kind, groups):
@@ -90,7 +98,7 @@ def test_one_gemm_gives_each_layers_own_result(convert):
 def test_the_weights_are_held_once():
     block = converted()
     held = {layer.weight_packed.untyped_storage().data_ptr() for layer in block.children()}
-    assert held == {block.q.shared_input.wide.weight_packed.data_ptr()}
+    assert held == {block.q.shared_input[0].wide.weight_packed.data_ptr()}
 
 
 @torch.inference_mode()
@@ -145,9 +153,9 @@ def test_copies_casts_and_loads_stay_one_gemm():
 
 def test_loading_keeps_the_addresses_that_a_graph_may_hold():
     block = converted()
-    before = [each.data_ptr() for each in block.q.shared_input.wide.buffers()]
+    before = [each.data_ptr() for each in block.q.shared_input[0].wide.buffers()]
     block.load_state_dict(converted().state_dict())
-    assert [each.data_ptr() for each in block.cpu().q.shared_input.wide.buffers()] == before
+    assert [each.data_ptr() for each in block.cpu().q.shared_input[0].wide.buffers()] == before
 
 
 def test_many_tokens_run_apart_and_tuning_sees_both_ways(monkeypatch):
