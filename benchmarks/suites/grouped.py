@@ -12,12 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from humming.layer import HummingLayer
 from humming.testing.data import generate_moe_tensors
-from humming.tune import get_heuristics_config
 from torch import Tensor
 
 from autotune_model.ops import nvfp4_grouped_gemm, nvfp4_quantize, w4a16_grouped_gemm
 from autotune_model.runners import nvfp4
-from benchmarks.suites.kernels import DECODE_TOKENS, HUMMING_NVFP4, Contender, Row, race
+from benchmarks.suites.kernels import (
+    DECODE_TOKENS,
+    HUMMING_NVFP4,
+    Contender,
+    Row,
+    humming_configs,
+    race,
+)
 
 
 class Model(NamedTuple):
@@ -72,16 +78,8 @@ class _Layer:
             self.rival = HummingLayer(n, k, HUMMING_NVFP4, num_experts=experts)
         self.rival.load_from_unquantized(self.dense)
         self.rival.transform()
-        # Humming's own choices, less those for row counts that it would compile and never meet.
         self.configs = {
-            kernel: [
-                (above, up_to, config)
-                for above, up_to, config in get_heuristics_config(
-                    self.rival.humming_config, gemm_type=kernel
-                )
-                if any(above < m <= up_to for m in row_counts)
-            ]
-            for kernel in HUMMING_KERNELS
+            each: humming_configs(self.rival, each, row_counts) for each in HUMMING_KERNELS
         }
 
     def contenders(self, x: Tensor, sizes: Tensor) -> dict[str, Contender]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
 from torch import Tensor
 
 from autotune_model import autotune
@@ -72,13 +73,23 @@ def humming_layer(weight: Tensor) -> HummingLayer:
     return layer
 
 
+def humming_configs(layer: HummingLayer, gemm_type: str, row_counts: Sequence[int]) -> list[Any]:
+    """Its own choices, less those for row counts that it would compile and never meet."""
+    return [
+        (above, up_to, config)
+        for above, up_to, config in get_heuristics_config(layer.humming_config, gemm_type=gemm_type)
+        if any(above < m <= up_to for m in row_counts)
+    ]
+
+
 def _layer(n: int, k: int, tokens: tuple[int, ...]) -> list[Row]:
     dense = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
     rival = humming_layer(dense)
-    return [_point(m, dense, rival) for m in tokens]
+    options = {"tuning_config": humming_configs(rival, "dense", tokens)}
+    return [_point(m, dense, rival, options) for m in tokens]
 
 
-def _point(m: int, dense: Tensor, rival: HummingLayer) -> Row:
+def _point(m: int, dense: Tensor, rival: HummingLayer, options: Row) -> Row:
     n, k = dense.shape
     x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
     x_scale, weight_scale = nvfp4.global_scale_of(x), nvfp4.global_scale_of(dense)
@@ -90,7 +101,8 @@ def _point(m: int, dense: Tensor, rival: HummingLayer) -> Row:
         return nvfp4_gemm(act, weight, act_sf, scales, nvfp4_alpha, torch.bfloat16)
 
     def humming(weight: Tensor, scales: Tensor) -> Tensor:
-        return torch.func.functional_call(rival, {"weight": weight, "weight_scale": scales}, (x,))
+        parameters = {"weight": weight, "weight_scale": scales}
+        return torch.func.functional_call(rival, parameters, (x,), options)
 
     contenders = {
         "w4a16_us": (lambda *weights: w4a16_gemm(x, *weights, alpha), weights),
