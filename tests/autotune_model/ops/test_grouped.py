@@ -51,8 +51,9 @@ def products(operands, alpha=None):
 def gated(gate, up, activation):
     if activation == "swiglu":
         return silu(gate) * up
-    gate = gate.clamp(max=7)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+    # Not clamp, whose gradient at the limit itself differs between versions of torch.
+    gate, up = gate.where(gate <= 7, 7), up.where(up.abs() <= 7, 7 * up.detach().sign())
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
 def activated(preactivation, activation):
