@@ -102,6 +102,21 @@ def test_an_expert_that_calibration_never_reached_loads(tmp_path):
     assert relative_error(logits(models.load_pretrained(tmp_path, "cpu")), logits(reference)) < 0.01
 
 
+def test_a_checkpoint_of_compressed_tensors_own_layers_loads(tmp_path):
+    from tests.runners.third_party_nvfp4 import compress
+
+    saved(tmp_path)  # For its config.
+    reference = tiny_model("llama")
+    tensors = {key: each.clone() for key, each in reference.state_dict().items()}
+    for name, module in reference.named_modules():
+        if name.endswith("_proj"):
+            theirs, module.weight.data = compress(tensors.pop(f"{name}.weight"))
+            tensors |= {f"{name}.{key}": each for key, each in theirs.items()}
+    write(tmp_path, tensors)
+    model = models.load_pretrained(tmp_path, "cpu", dtype=torch.float32)
+    assert relative_error(logits(model), logits(reference)) < 1e-5
+
+
 def test_compressed_tensors_reads_a_dense_model(tmp_path):
     model = saved(tmp_path)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
