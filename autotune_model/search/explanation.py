@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from autotune_model.cost_models.predictor import Prediction
 from autotune_model.search import Bench, Search
@@ -42,7 +43,7 @@ def explain(
     ]
 
 
-def _why_untimed(search: Search, trial: Trial, number: int, gain: float) -> str:
+def _why_untimed(search: Search, trial: Trial[Any], number: int, gain: float) -> str:
     if not search.may_time(trial):
         return "no timings were left"
     cost = "compile" if gain > trial.prices.of_timing and trial.needs_compile[number] else "timing"

@@ -6,14 +6,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats, Ints
-from autotune_model.cost_models.predictor import Predictor
+from autotune_model.cost_models.general.belief import WalkBelief
+from autotune_model.cost_models.learning.belief import Belief
+from autotune_model.cost_models.predictor import Predictor, has_roofline
+from autotune_model.search.batches import BatchPlanner
 from autotune_model.search.between_buckets import extra_buckets, hopeless_tactics
-from autotune_model.search.prices import EFFORTS, Effort, Prices
-from autotune_model.search.trial import NOISY_SD, Bench, Trial
+from autotune_model.search.prices import EFFORTS, THOROUGH, Effort, Prices
+from autotune_model.search.trial import NOISY_SD, BatchBench, Bench, Request, Trial
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.measurement import Measurement
@@ -24,9 +29,13 @@ __all__ = ["EFFORTS", "Bench", "Effort", "Failure", "Outcome", "Search"]
 FIRST_PICK_AVERSION = 0.5  # To compiling for a first timing, when a compiled tactic is close.
 NOTABLE_GAIN = 0.001
 COMPILE_AHEAD = 3
+SHORTLIST = 4  # As many as hosts compile at once.
+BATCH = 4  # Where more timings cost next to nothing.
+SWEEP_LAUNCHES = 10
 NEAR_TIE = 0.06
 MAX_TIMINGS_OF_ONE_TACTIC = 3
 PROBLEMS_PER_NOISE_CHECK = 24
+_BESIDE = "it costs little beside another"
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +86,10 @@ class Search:
 
     def tune(self, problem: Problem, candidates: Sequence[Candidate], bench: Bench) -> Outcome:
         """Raises TacticFailedError only if every candidate fails."""
-        trial, winner = self.run_trial(problem, candidates, bench)
+        return self.outcome(problem, *self.run_trial(problem, candidates, bench))
+
+    def outcome(self, problem: Problem, trial: Trial[Any], winner: int) -> Outcome:
+        candidates = trial.candidates
         device_name, mode = self.predictor.device.name, self.predictor.timing_mode
         sound = [timing for timing in trial.timings if trial.is_working[timing.number]]
         latency_us = float(trial.latency_us[winner])
@@ -96,20 +108,26 @@ class Search:
 
     def run_trial(
         self, problem: Problem, candidates: Sequence[Candidate], bench: Bench
-    ) -> tuple[Trial, int]:
+    ) -> tuple[Trial[Any], int]:
         """What ``tune`` sums up: the finished trial, and the number of its winner."""
         if not candidates:
             raise TacticFailedError(f"there is no tactic for {sizes_of(problem)}")
         if self._deadline_s is None:
             self._deadline_s = time.monotonic() + self._budget_s
         prices = self._prices[problem.op, problem.dtype]
-        belief = self.predictor.belief(problem, candidates)
-        prices.open_problem(belief)
-        trial = Trial(belief, candidates, bench, prices)
+        trial: Trial[Any]
+        if has_roofline(problem, candidates):
+            trial = Trial(self.predictor.belief(problem, candidates), candidates, bench, prices)
+            prices.open_problem(trial.belief)
+            next_batch = partial(self._next_by_roofline, trial)
+        else:
+            belief = self.predictor.general.belief(problem, candidates)
+            trial = Trial(belief, candidates, bench, prices)
+            planner = BatchPlanner(trial, THOROUGH if self.effort == "thorough" else 1.0)
+            next_batch = partial(self._next_by_likeness, trial, planner)
         while trial.is_working.any():
-            if self.may_time(trial) and (step := self._next_timing(trial)):
-                prices.compiles += int(trial.needs_compile[step[0]])
-                trial.measure(*step)
+            if self.may_time(trial) and (batch := next_batch()):
+                trial.measure(batch[: int(min(self._max_timings - len(trial.timings), len(batch)))])
             elif trial.passes_check(winner := self._leader(trial)):
                 self._learn_from(problem, trial, winner)
                 return trial, winner
@@ -123,12 +141,20 @@ class Search:
         winners = {outcome.problem: outcome.chosen.tactic for outcome in outcomes}
         return extra_buckets(self.predictor, winners, candidates_of, self._hopeless)
 
-    def may_time(self, trial: Trial) -> bool:
+    def may_time(self, trial: Trial[Any]) -> bool:
         return len(trial.timings) < self._max_timings and not self._is_late()
 
-    def _learn_from(self, problem: Problem, trial: Trial, winner: int) -> None:
+    def _learn_from(self, problem: Problem, trial: Trial[Any], winner: int) -> None:
+        if isinstance(trial.belief, WalkBelief):
+            trial.prices.problems += 1
+            for number in trial.failures:
+                trial.belief.forget(number)
+            self.predictor.general.learn(problem, trial.belief)
+            return
         is_blind = trial.belief.expectations.is_blind
-        chosen_timings = sum(not is_blind[timing.number] for timing in trial.timings)
+        chosen_timings = sum(
+            not is_blind[timing.number] and timing.reason != _BESIDE for timing in trial.timings
+        )
         gains = trial.belief.expected_gains(winner)
         passed_over = np.flatnonzero(trial.needs_compile & (gains > NOTABLE_GAIN))
         # In rising order, so that each key is left with its best tactic's gain.
@@ -141,7 +167,7 @@ class Search:
     def _is_late(self) -> bool:
         return self._deadline_s is not None and time.monotonic() >= self._deadline_s
 
-    def _leader(self, trial: Trial) -> int:
+    def _leader(self, trial: Trial[Any]) -> int:
         """The best timed tactic, or the best predicted while none is timed."""
         if len(standings := trial.standings()):
             return int(standings[0])
@@ -154,7 +180,42 @@ class Search:
         cost = trial.belief.cautious_mean + aversion * trial.needs_compile
         return int(np.where(trial.is_working, cost, math.inf).argmin())
 
-    def _next_timing(self, trial: Trial) -> tuple[int, str] | None:
+    def _next_by_likeness(self, trial: Trial[WalkBelief], planner: BatchPlanner) -> list[Request]:
+        if self.effort == "exhaustive":
+            trial.compile_ahead(trial.untimed)
+            return [
+                Request(i, "every tactic is timed", SWEEP_LAUNCHES) for i in trial.untimed.tolist()
+            ]
+        leader = self._leader(trial)
+        batch = planner.next_batch(leader)
+        if batch and trial.needs_compile[last := batch[-1].number]:
+            trial.compile_ahead(self._shortlist(trial, last, trial.belief.expected_gains(leader)))
+        return batch
+
+    def _next_by_roofline(self, trial: Trial[Belief]) -> list[Request]:
+        if (step := self._next_timing(trial)) is None:
+            return []
+        batch = [Request(*step)]
+        if isinstance(trial.bench, BatchBench):
+            gains = trial.belief.expected_gains(self._leader(trial))
+            if trial.needs_compile[step[0]]:
+                trial.compile_ahead(self._shortlist(trial, step[0], gains))
+            wanted = self._worth_timing(trial, gains)
+            beside = wanted[~trial.needs_compile[wanted] & (wanted != step[0])]
+            count = len(beside) if self.effort == "exhaustive" else BATCH - 1
+            batch += [Request(number, _BESIDE) for number in beside[:count].tolist()]
+        return batch
+
+    def _shortlist(self, trial: Trial[Any], first: int, gains: Floats) -> Ints:
+        """With the likeliest of other kernels, which a pool compiles in the same time."""
+        others = np.flatnonzero(trial.needs_compile & trial.is_working)
+        ranked = [first, *others[np.argsort(-gains[others], kind="stable")].tolist()]
+        best_of_key: dict[str | None, int] = {}
+        for number in ranked:
+            best_of_key.setdefault(trial.candidates[number].compile_key, number)
+        return np.array(list(best_of_key.values())[:SHORTLIST])
+
+    def _next_timing(self, trial: Trial[Belief]) -> tuple[int, str] | None:
         leader = self._leader(trial)
         gains = trial.belief.expected_gains(leader)
         wanted = self._worth_timing(trial, gains)
@@ -170,7 +231,7 @@ class Search:
             return number, "nothing is known of it"
         return number, f"expected to gain {gains[number]:.2%}"
 
-    def _worth_timing(self, trial: Trial, gains: Floats) -> Ints:
+    def _worth_timing(self, trial: Trial[Belief], gains: Floats) -> Ints:
         """The untimed tactics that should repay their timing and compile, the best first."""
         untimed = trial.untimed
         if self.effort == "exhaustive":
@@ -182,7 +243,7 @@ class Search:
         wanted: Ints = untimed[order[is_wanted[order]]]
         return wanted
 
-    def _repeat(self, trial: Trial, gains: Floats) -> tuple[int, str] | None:
+    def _repeat(self, trial: Trial[Belief], gains: Floats) -> tuple[int, str] | None:
         """Repeats settle ties under a noisy timer, and now and then test whether it is one."""
         finalists = trial.standings()[:2].tolist()
         if len(finalists) < 2:

@@ -4,11 +4,12 @@ import logging
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from autotune_model.cost_models.arrays import Ints, numbered
+from autotune_model.cost_models.arrays import Floats, Ints, numbered
+from autotune_model.cost_models.general.belief import WalkBelief
 from autotune_model.cost_models.learning.belief import Belief
 from autotune_model.search.prices import Prices
 from autotune_model.tactics.candidate import Candidate
@@ -38,6 +39,25 @@ class Bench(Protocol):
         """Whether the would-be winner's result is right. May raise TacticFailedError."""
 
 
+@runtime_checkable
+class BatchBench(Protocol):
+    """A bench that can also launch many tactics back to back, for little more than they take."""
+
+    def cost_us(self, latency_us: Floats, launches: Floats) -> Floats:
+        """What each timing would add to a batch."""
+
+    def measure_batch(
+        self, candidates: Sequence[Candidate], launches: Sequence[int], expected_us: Sequence[float]
+    ) -> Sequence[float | TacticFailedError]:
+        """The mean latency over each one's launches. ``expected_us`` is zero where unknown."""
+
+
+class Request(NamedTuple):
+    number: int  # Of the candidate.
+    reason: str
+    launches: int = 1  # Only a BatchBench heeds it.
+
+
 class Timing(NamedTuple):
     number: int  # Of the candidate.
     samples_us: tuple[float, ...]
@@ -46,13 +66,16 @@ class Timing(NamedTuple):
     reason: str
 
 
-class Trial:
+AnyBelief = TypeVar("AnyBelief", Belief, WalkBelief)
+
+
+class Trial(Generic[AnyBelief]):
     """Candidates go by their position in the list."""
 
     def __init__(
-        self, belief: Belief, candidates: Sequence[Candidate], bench: Bench, prices: Prices
+        self, belief: AnyBelief, candidates: Sequence[Candidate], bench: Bench, prices: Prices
     ) -> None:
-        self.belief = belief
+        self.belief: AnyBelief = belief
         self.prices = prices
         self.candidates = candidates
         self.timings: list[Timing] = []
@@ -60,10 +83,11 @@ class Trial:
         self.is_working = np.ones(len(candidates), dtype=bool)
         self.needs_compile = ~np.array([bench.is_compiled(each) for each in candidates])
         self.latency_us = np.full(len(candidates), math.inf)  # Finite once timed.
-        self._bench = bench
+        self.bench = bench
         keys, self._compile_key = numbered([each.compile_key for each in candidates])
         self.compile_price = prices.of_compiles(keys, self._compile_key)
         self._hinted: set[int] = set()
+        self._samples_us: dict[int, list[float]] = {}
 
     @property
     def untimed(self) -> Ints:
@@ -72,6 +96,8 @@ class Trial:
     def standings(self) -> Ints:
         """The timed tactics that work, best first. Within the noise, the runner's order decides."""
         timed = np.flatnonzero(self.is_working & np.isfinite(self.latency_us))
+        if isinstance(self.belief, WalkBelief):
+            return timed[np.argsort(self.belief.cautious_mean[timed], kind="stable")]
         noise_sd = self.belief.calibration.noise_sd
         score = self.belief.mean[timed] if noise_sd > NOISY_SD else np.log(self.latency_us[timed])
         tied = score.min(initial=math.inf) + min(noise_sd, NOISY_SD) / 2
@@ -84,30 +110,69 @@ class Trial:
         new = [i for i in numbers[self.needs_compile[numbers]].tolist() if i not in self._hinted]
         if new:
             self._hinted.update(new)
-            self._bench.compile_ahead([self.candidates[number] for number in new])
+            self.bench.compile_ahead([self.candidates[number] for number in new])
 
-    def measure(self, number: int, reason: str) -> None:
+    def measure(self, batch: Sequence[Request]) -> None:
+        numbers = [request.number for request in batch]
+        predicted_us = np.exp(self.belief.mean[numbers]).tolist()
+        uncertainties = self.belief.sd[numbers].tolist()
+        compiled = {self._compile_key[number] for number in numbers if self.needs_compile[number]}
+        self.prices.compiles += bool(compiled)
+        if isinstance(self.bench, BatchBench):
+            is_guess = isinstance(self.belief, WalkBelief) and self.belief.is_first
+            latencies = self.bench.measure_batch(
+                [self.candidates[number] for number in numbers],
+                [request.launches for request in batch],
+                [0.0] * len(batch) if is_guess and not self.timings else predicted_us,
+            )
+            results = (each if isinstance(each, Exception) else [each] for each in latencies)
+        else:
+            results = map(self._samples, numbers)
+        for request, result, *predicted in zip(
+            batch, results, predicted_us, uncertainties, strict=True
+        ):
+            self._record(request, result, *predicted)
+        if compiled:
+            self.needs_compile &= ~np.isin(self._compile_key, list(compiled))
+            for number in np.flatnonzero(self.needs_compile).tolist() if self._hinted else ():
+                self.needs_compile[number] = not self.bench.is_compiled(self.candidates[number])
+
+    def _samples(self, number: int) -> Sequence[float] | TacticFailedError:
+        if number in self.failures:
+            return TacticFailedError(self.failures[number])
         best_us = float(self.latency_us.min(where=self.is_working, initial=math.inf))
         # A repeat is a finalist's, so it must not be cut short.
-        is_contest = best_us < math.inf and math.isinf(self.latency_us[number])
+        may_stop_early = best_us < math.inf and math.isinf(self.latency_us[number])
         try:
-            samples = self._bench.measure(self.candidates[number], best_us if is_contest else None)
-            if not len(samples) or not all(0 < sample < math.inf for sample in samples):
-                raise TacticFailedError(f"its timer gave {list(samples)}")
+            return self.bench.measure(self.candidates[number], best_us if may_stop_early else None)
         except TacticFailedError as error:
-            self._fail(number, str(error))
-            return
-        predicted = math.exp(self.belief.mean[number]), float(self.belief.sd[number])
-        self.timings.append(Timing(number, tuple(samples), *predicted, reason))
-        self.latency_us[number] = statistics.median(
-            sample for each in self.timings if each.number == number for sample in each.samples_us
+            return error
+
+    def _record(
+        self,
+        request: Request,
+        samples: Sequence[float] | TacticFailedError,
+        predicted_us: float,
+        uncertainty: float,
+    ) -> None:
+        number = request.number
+        if isinstance(samples, TacticFailedError):
+            return self._fail(number, str(samples))
+        if not len(samples) or not all(0 < sample < math.inf for sample in samples):
+            return self._fail(number, f"its timer gave {list(samples)}")
+        self.timings.append(
+            Timing(number, tuple(samples), predicted_us, uncertainty, request.reason)
         )
-        self.needs_compile &= self._compile_key != self._compile_key[number]
-        self.belief.update(number, statistics.median(samples))
+        latency_us, taken = statistics.median(samples), self._samples_us.setdefault(number, [])
+        self.latency_us[number] = statistics.median([*taken, *samples]) if taken else latency_us
+        taken += samples
+        if isinstance(self.belief, WalkBelief):
+            return self.belief.update(number, latency_us, request.launches)
+        return self.belief.update(number, latency_us)
 
     def passes_check(self, number: int) -> bool:
         try:
-            if not self._bench.check(self.candidates[number]):
+            if not self.bench.check(self.candidates[number]):
                 raise TacticFailedError("its result differs from the reference")
         except TacticFailedError as error:
             self._fail(number, str(error))

@@ -9,7 +9,7 @@ from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.kernel_launch import KernelLaunch
 
 # Numbers are ordered. Any other value is only equal to another, or not.
-Traits = dict[Hashable, Hashable]
+Traits = dict[str, Hashable]
 
 # A mangled name's template values, back-references, and the lengths that precede identifiers.
 _MANGLED = re.compile(r"L[a-z](\d+)E|S[0-9A-Z]{0,3}_|E\d+E|(\d+)(?=[A-Za-z_])")
@@ -34,10 +34,10 @@ def parts_of(candidate: Candidate) -> dict[Hashable, Traits]:
     return parts
 
 
-def _flattened(name: Hashable, value: Hashable) -> Iterator[tuple[Hashable, Hashable]]:
+def _flattened(name: str, value: Hashable) -> Iterator[tuple[str, Hashable]]:
     if isinstance(value, tuple):
         for position, item in enumerate(value):
-            yield from _flattened((name, position), item)
+            yield from _flattened(f"{name}[{position}]", item)
     else:
         yield name, value
 
@@ -53,17 +53,18 @@ def _kernel_traits(kernel: KernelLaunch) -> tuple[str, Traits]:
 def _name_traits(name: str) -> tuple[str, Traits]:
     """The name's first word, and its words and numbers, each number under the word before it."""
     traits: Traits = {}
-    word, values, met = "", 0, {}
+    met: dict[str, int] = {}
+    word, values = "", 0
     for token in _tokens(name):
         if isinstance(token, int):
             values += 1
-            traits.setdefault((word, values), token)
+            traits.setdefault(f"{word}<{values}>", token)
             continue
         word, numbers = _without_numbers(token)
         values, met[word] = 0, met.get(word, 0) + 1
-        traits[word] = "present"
+        traits[word] = True
         for position, number in enumerate(numbers):
-            traits[word, met[word], position] = number
+            traits[f"{word} {met[word]}.{position}"] = number
     return next(iter(met), ""), traits
 
 

@@ -3,17 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats, Ints, numbered
 from autotune_model.cost_models.gemm import roofline
-from autotune_model.cost_models.tables import Table
 from autotune_model.tactics.candidate import Candidate, TimingMode
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.problem import Problem
+
+if TYPE_CHECKING:
+    from autotune_model.cost_models.tables import Table
 
 Source = Literal["table", "other timing mode", "other version", "other GPU", "roofline"]
 
@@ -44,7 +46,7 @@ class _Origin(NamedTuple):
 
 
 class _Part(NamedTuple):
-    table: Table
+    table: "Table"
     rows: Ints
     gap: Floats
 
@@ -53,7 +55,7 @@ class TableSources:
     """The tables' rows for problems of one operator and operand type, sorted by origin."""
 
     def __init__(
-        self, tables: Sequence[Table], device: Device, timing_mode: TimingMode, like: Problem
+        self, tables: Sequence["Table"], device: Device, timing_mode: TimingMode, like: Problem
     ) -> None:
         self._device, self._timing_mode = device, timing_mode
         self._parts: dict[_Origin, list[_Part]] = defaultdict(list)
@@ -99,7 +101,7 @@ class TableSources:
             return self._device
         return known_device(origin.device_name) or self._device
 
-    def _add(self, table: Table, like: Problem) -> None:
+    def _add(self, table: "Table", like: Problem) -> None:
         is_alike = [(p.op, p.dtype) == (like.op, like.dtype) for _, _, p in table.conditions]
         if not any(is_alike):
             return
