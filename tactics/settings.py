@@ -28,6 +28,11 @@ def timings_dir() -> Path:
     return cache_dir() / "timings"
 
 
+def summaries_dir() -> Path:
+    """Where the plugin says what it did, in a file for each host and rank."""
+    return cache_dir() / "summaries"
+
+
 def kernels_dir() -> Path:
     """Where kernels compiled on demand are kept."""
     return cache_dir() / "kernels"

@@ -10,12 +10,14 @@ from typing import Any
 
 from _autotune_model_startup import HOST_MODULES, stop_watching, watch
 from autotune_model.hosts.session import Session, effort_named
+from autotune_model.hosts.shortener import Shortener
 from autotune_model.tactics import settings
 
 logger = logging.getLogger(__package__)
 
-# Each adapter module has ``misfits(module)`` and ``hooks(module, tuner, session)``.
+# Each adapter module has ``misfits(module)`` and ``hooks(module, tuner, shortener)``.
 ADAPTERS = dict(zip(HOST_MODULES, ("trtllm", "flashinfer"), strict=True))
+HOST_NAMES = dict(zip(HOST_MODULES, ("TensorRT-LLM", "FlashInfer"), strict=True))
 
 
 def install(effort: str = "default") -> None:
@@ -23,7 +25,8 @@ def install(effort: str = "default") -> None:
 
     The hosts may be imported before or after.
     """
-    os.environ[settings.HOST_SWITCH] = "1" if effort_named(effort) == "default" else effort
+    effort_named(effort)
+    os.environ[settings.HOST_SWITCH] = "1" if effort == "default" else effort
     watch()
     for module in _imported_hosts():
         attach(module)
@@ -37,6 +40,7 @@ def uninstall() -> None:
         switch = vars(module.AutoTuner).get("is_tuning_mode")
         if isinstance(switch, _TuningSwitch):
             switch.stop()
+            switch.session.wait()
             del module.AutoTuner.is_tuning_mode
 
 
@@ -66,7 +70,8 @@ class _TuningSwitch:
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
-        self._session = Session()
+        self.session = Session(HOST_NAMES[module.__name__])
+        self._shortener = Shortener(self.session)
         self._tuner: Any = None
         self._hooks = ExitStack()
 
@@ -77,21 +82,22 @@ class _TuningSwitch:
         # Read now, not at start-up: a worker is given its variables after it has started.
         elif is_tuning and self._tuner is None and settings.host_switch():
             self._tuner = tuner
-            with self._session.guard():
+            with self.session.guard():
                 self._start(tuner)
 
     def stop(self) -> None:
         self._tuner = None
-        with self._session.guard():
+        with self.session.guard():
             self._hooks.close()
-            self._session.finish()
+            self.session.finish()
 
     def _start(self, tuner: Any) -> None:
         _show_our_log()
+        effort_named(settings.host_switch())
         adapter = adapter_for(self._module.__name__)
         if misfits := adapter.misfits(self._module):
             raise RuntimeError(f"this version of the host differs: {'; '.join(misfits)}")
-        self._hooks.enter_context(adapter.hooks(self._module, tuner, self._session))
+        self._hooks.enter_context(adapter.hooks(self._module, tuner, self._shortener))
 
 
 def _show_our_log() -> None:

@@ -1,171 +1,178 @@
-"""Our search inside one host: what it has learnt, what it has saved, and whether it has failed."""
+"""Our search inside one host: what it has learnt, what it has saved, and where it has failed."""
 
+import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from autotune_model.hosts import summary
+from autotune_model.hosts.summary import OpSummary
 from autotune_model.tactics import settings
-from autotune_model.tactics.candidate import Candidate, TimingMode
-from autotune_model.tactics.device import Device
-from autotune_model.tactics.errors import InputError, TacticFailedError
-from autotune_model.tactics.measurement import Measurement
-from autotune_model.tactics.problem import Problem
+from autotune_model.tactics.errors import InputError
 
 # numpy and pyarrow are imported only when there is something to tune. So a start from a warm
 # cache pays nothing, and a rank on which they are broken still takes its part in collectives.
 if TYPE_CHECKING:
     from autotune_model.search import Effort, Search
+    from autotune_model.tactics.candidate import Candidate, TimingMode
+    from autotune_model.tactics.device import Device
+    from autotune_model.tactics.measurement import Measurement
+    from autotune_model.tactics.problem import Problem
 
 logger = logging.getLogger(__package__)
 
-
-@dataclass(frozen=True, slots=True)
-class Profile:
-    """What a host is about to sweep: one bucket of one layer."""
-
-    problem: Problem
-    candidates: Sequence[Candidate]
-    device: Device
-    timing_mode: TimingMode
-    # Whether the kernels at a position are on disk, although this process has yet to run them.
-    is_prebuilt: Callable[[int], bool] = lambda position: False
+AUDIT = "audit"
+_SWITCH_WORDS = ("default", "thorough", "predict", "exhaustive", AUDIT)
 
 
-@dataclass
-class _Tally:
-    problems: int = 0
-    tactics: int = 0
-    timings: int = 0
-    compiled: set[str | None] = field(default_factory=set)
-    uncompiled: set[str | None] = field(default_factory=set)
-    measurements: list[Measurement] = field(default_factory=list)
+class Learnt(NamedTuple):
+    """One problem's timings. They become rows only when they are saved."""
+
+    device_name: str
+    mode: "TimingMode"
+    problem: "Problem"
+    candidates: Sequence["Candidate"]
+    latencies_us: Sequence[float]  # inf where there is none.
 
 
 class Session:
-    def __init__(self) -> None:
-        self.has_failed = False
-        self._searches: dict[tuple[Device, TimingMode, Effort], Search] = {}
-        self._ready: set[str | None] = {None}  # Compile keys.
-        self._tally = _Tally()
+    def __init__(self, host: str) -> None:
+        self.host = host
+        self.rank: int | None = None  # Where the host knows better than the launcher's variables.
+        self.ops: defaultdict[str, OpSummary] = defaultdict(OpSummary)  # Since the last finish.
+        self.learnt: list[Learnt] = []
+        self.swept: list[Measurement] = []  # By the host's timer, under audit.
+        self._failed: set[str | None] = set()
+        self._warnings: set[str] = set()
+        self._searches: dict[tuple[object, ...], Search] = {}
+        self._finished: list[tuple[str, OpSummary]] = []
+        self._device_name = ""
+        self._has_spoken = False
+        self._saver: threading.Thread | None = None
+
+    @property
+    def is_auditing(self) -> bool:
+        return settings.host_switch() == AUDIT
+
+    @property
+    def has_searched(self) -> bool:
+        return bool(self._searches)
+
+    def has_failed(self, op: str) -> bool:
+        return op in self._failed or None in self._failed
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """An error of ours costs one warning, and leaves all later tuning to the host."""
+    def guard(self, op: str | None = None) -> Iterator[None]:
+        """An error of ours costs one warning, and leaves that op, or else all, to the host."""
         try:
             yield
         except Exception as error:
-            if not self.has_failed:
+            cause = f"{type(error).__name__}: {error}"
+            if cause not in self._warnings:
                 logger.warning(
-                    "autotune-model is standing aside, and the host will time every tactic: %s: %s",
-                    type(error).__name__,
-                    error,
+                    "autotune-model is standing aside, and %s will time every tactic of %s: %s",
+                    *(self.host, op or "every op", cause),
                     exc_info=logger.isEnabledFor(logging.DEBUG),
                 )
-            self.has_failed = True
+            self._warnings.add(cause)
+            self._failed.add(op)
+            if op is not None:
+                self.ops[op].left_alone = f"we failed with {cause}"
 
-    def tune(self, profile: Profile, time_ms: Callable[[int], float]) -> int | None:
-        """The winner's position, or None if all failed. ``time_ms`` gives inf for a failure."""
-        search = self._search(profile.device, profile.timing_mode)
-        positions = {each.compile_key: i for i, each in enumerate(profile.candidates)}
-        unready = positions.keys() - self._ready
-        self._ready |= {key for key in unready if profile.is_prebuilt(positions[key])}
-        bench = _HostBench(profile.candidates, time_ms, self._ready, self._tally)
-        try:
-            outcome = search.tune(profile.problem, profile.candidates, bench)
-        except TacticFailedError:
-            return None
-        self._tally.problems += 1
-        self._tally.tactics += len(profile.candidates)
-        self._tally.uncompiled |= {each.compile_key for each in profile.candidates} - self._ready
-        self._tally.measurements += outcome.measurements
-        return bench.position(outcome.chosen)
-
-    def finish(self) -> None:
-        """Say what was saved since the last call, and keep the timings for the next model."""
-        tally, self._tally = self._tally, _Tally()
-        if not tally.problems or self.has_failed:
-            return
-        from autotune_model.cost_models.timing_store import TimingStore
-
-        logger.info(
-            "autotune-model tuned %d problems with %d timings and %d compiles, "
-            "saving %d timings and %d compiles",
-            tally.problems,
-            tally.timings,
-            len(tally.compiled),
-            max(0, tally.tactics - tally.timings),
-            len(tally.uncompiled - self._ready),
-        )
-        for name in {each.device_name for each in tally.measurements}:
-            rows = [each for each in tally.measurements if each.device_name == name]
-            TimingStore(settings.timings_dir(), name).append(rows)
-
-    def _search(self, device: Device, mode: TimingMode) -> "Search":
+    def search(
+        self, device: "Device", mode: "TimingMode", effort: "Effort", reads_tables: bool
+    ) -> "Search":
+        """Tables take 0.3 s to load, which only compiles or a roofline repay."""
         from autotune_model.cost_models.predictor import Predictor
-        from autotune_model.cost_models.tables import shipped_tables
-        from autotune_model.cost_models.timing_store import TimingStore
         from autotune_model.search import Search
 
-        effort = effort_named(settings.host_switch())
-        if (device, mode, effort) not in self._searches:
-            stored = TimingStore(settings.timings_dir(), device.name).tables()
-            predictor = Predictor(device, [*shipped_tables(device.name), *stored], mode)
-            self._searches[device, mode, effort] = Search(predictor, effort)
-        return self._searches[device, mode, effort]
+        self._device_name = device.name
+        if (key := (device, mode, effort, reads_tables)) not in self._searches:
+            tables: list[Any] = []
+            if reads_tables:
+                from autotune_model.cost_models.tables import shipped_tables
+                from autotune_model.cost_models.timing_store import TimingStore
+
+                self.wait()
+                stored = TimingStore(settings.timings_dir(), device.name).tables()
+                tables = [*shipped_tables(device.name), *stored]
+            self._searches[key] = Search(Predictor(device, tables, mode), effort)
+        return self._searches[key]
+
+    def finish(self) -> None:
+        """Say what was done since the last call, and keep the timings for the next model."""
+        ops, self.ops = dict(self.ops), defaultdict(OpSummary)
+        if ops:
+            logger.info("%s", summary.as_text(self.host, ops))
+            self._finished += ops.items()
+            rank = _launcher_rank() if self.rank is None else self.rank
+            data = summary.as_json(self.host, rank, self._device_name, self._finished)
+            path = settings.summaries_dir() / f"{self.host.lower()}-rank{rank}.json"
+            learnt, self.learnt = self.learnt, []
+            # pyarrow's import alone takes half as long as tuning an expert layer.
+            self.wait()
+            self._saver = threading.Thread(target=_save, args=(path, data, learnt, [*self.swept]))
+            self._saver.start()
+            if self.swept:
+                logger.info("Draw the audit with: autotune-model report %s", path)
+        elif not self._has_spoken and None not in self._failed:
+            logger.info("autotune-model is on, and %s had nothing to tune", self.host)
+        self._has_spoken = True
+
+    def wait(self) -> None:
+        """Until all is saved."""
+        if self._saver is not None:
+            self._saver.join()
 
 
 def effort_named(switch: str) -> "Effort":
-    from autotune_model.search import EFFORTS
-
-    name: Any = "default" if switch in ("1", "true", "yes", "on") else switch
-    if name not in EFFORTS:
+    name: Any = "default" if switch in ("1", AUDIT) else switch
+    if name not in _SWITCH_WORDS:
         raise InputError(
-            f"{settings.HOST_SWITCH} must be 0, 1 or one of {', '.join(EFFORTS)}, not {switch!r}"
+            f"{settings.HOST_SWITCH} must be 0, 1 or one of {', '.join(_SWITCH_WORDS)}, "
+            f"not {switch!r}"
         )
-    return EFFORTS[EFFORTS.index(name)]
+    effort: Effort = name
+    return effort
 
 
-class _HostBench:
-    """The search's view of the host's timer, which compiles a tactic when it first runs it."""
+def _launcher_rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
 
-    def __init__(
-        self,
-        candidates: Sequence[Candidate],
-        time_ms: Callable[[int], float],
-        ready: set[str | None],
-        tally: _Tally,
-    ) -> None:
-        self._positions = {id(each): position for position, each in enumerate(candidates)}
-        self._time_ms = time_ms
-        self._ready = ready
-        self._tally = tally
-        self._timed: set[int] = set()
 
-    def position(self, candidate: Candidate) -> int:
-        return self._positions[id(candidate)]
+def _save(
+    path: Path, data: object, learnt: Sequence[Learnt], swept: Sequence["Measurement"]
+) -> None:
+    try:
+        from autotune_model.files.atomic import write_file
 
-    def is_compiled(self, candidate: Candidate) -> bool:
-        return candidate.compile_key in self._ready
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, json.dumps(data, indent=1).encode())
+        if learnt or swept:
+            from autotune_model.cost_models.tables import write_table
+            from autotune_model.cost_models.timing_store import TimingStore
+            from autotune_model.tactics.measurement import Measurement
 
-    def compile_ahead(self, candidates: Sequence[Candidate]) -> None:
-        """Hosts compile only in the foreground, where a wrong guess would cost seconds."""
-
-    def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
-        self._timed.add(id(candidate))
-        self._tally.timings += 1
-        if not self.is_compiled(candidate):
-            self._tally.compiled.add(candidate.compile_key)
-            self._ready.add(candidate.compile_key)
-        latency_ms = self._time_ms(self.position(candidate))
-        if not 0 < latency_ms < math.inf:
-            raise TacticFailedError("the host could not time it")
-        return (1e3 * latency_ms,)
-
-    def check(self, candidate: Candidate) -> bool:
-        """A host answers for its own kernels' results, but its cache takes only measured times."""
-        if id(candidate) not in self._timed:
-            self.measure(candidate, None)
-        return True
+            for name in {each.device_name for each in learnt}:
+                rows = [
+                    Measurement(name, each.problem, candidate, us, (us,), each.mode)
+                    for each in learnt
+                    if each.device_name == name
+                    for candidate, us in zip(each.candidates, each.latencies_us, strict=True)
+                    if us < math.inf
+                ]
+                TimingStore(path.parents[1] / settings.timings_dir().name, name).append(rows)
+            if swept:
+                write_table(path.with_suffix(".parquet"), swept)
+    except Exception as error:  # The winners are in the host's cache, so nothing else is lost.
+        logger.warning("autotune-model could not save its summary or timings: %s", error)

@@ -1,22 +1,23 @@
 """Chooses batches of timings for tactics that have no roofline, pricing each by its seconds."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats
 from autotune_model.cost_models.general.belief import LEAST_NOISE_SD, WalkBelief
-from autotune_model.search.trial import BatchBench, Request, Trial
+from autotune_model.search.trial import Request, Trial
 
 REFERENCE_US = 300.0
 LEAST_TIMING_US = 60.0  # The events around a timing take 2.5 us, and part its launches.
 ROUND_US = 500.0  # To plan a batch, and wait for it.
 MAX_LAUNCHES = 16
-MAX_BATCH = 10
+MAX_BATCH, MAX_RIVALS = 12, 32
 MAX_REQUESTS_OF_ONE_TACTIC = 4
 MAX_FIRST_SWEEP = 128  # Tactics. A layer's first bucket is its cheapest, and shows them all.
 ANCHOR_TIMINGS = 3  # They show how noisy the timer is here.
-SECOND_CHANCE = math.log(4)  # A first timing may have been disturbed by up to this.
+SECOND_CHANCE = math.log(3.5)  # A first timing may have been disturbed by up to this.
 
 
 class BatchPlanner:
@@ -26,7 +27,7 @@ class BatchPlanner:
         self._trial = trial
         self._belief = trial.belief
         self._generosity = generosity
-        self._bench = trial.bench if isinstance(trial.bench, BatchBench) else None
+        self._bench = trial.batch_bench
         self._requests = np.zeros(len(trial.candidates))
         self._openings = [self._anchor, self._first_sweep, self._second_sweep]
 
@@ -46,7 +47,8 @@ class BatchPlanner:
     def _anchor(self, leader: int) -> list[Request]:
         """The last winner shows how much longer this bucket takes."""
         launches = 1 if self._belief.is_first else self._least_launches(leader)
-        count = ANCHOR_TIMINGS if self._is_noisy else 1
+        is_short = self._belief.is_first or self._belief.mean[leader] < math.log(REFERENCE_US / 2)
+        count = (ANCHOR_TIMINGS if is_short else 2) if self._is_noisy else 1
         return [Request(leader, "the best prediction", launches)] * count
 
     def _first_sweep(self, leader: int) -> list[Request]:
@@ -75,60 +77,71 @@ class BatchPlanner:
         )
 
     def _most_profitable(self, leader: int) -> list[Request]:
-        """Each pick is taken as made, so that the next asks something else."""
-        trial, belief = self._trial, self._belief
-        floor = belief.floor
+        """Best first. Each pick is taken as made, so that one that it would settle is left out."""
+        trial, belief, constants = self._trial, self._belief, self._belief.constants
+        floor, is_untimed = belief.floor, np.isinf(trial.latency_us)
         log_us = np.maximum(belief.mean, floor)
-        ahead = belief.mean[leader] - log_us
+        ahead, may_win = belief.mean[leader] - log_us, floor < belief.mean[leader]
         is_open = trial.is_working & (self._requests < MAX_REQUESTS_OF_ONE_TACTIC)
-        may_repeat_leader = self._is_noisy and is_open[leader]
-        if not self._is_noisy:
-            is_open &= np.isinf(trial.latency_us)
+        may_repeat_leader = bool(self._is_noisy and is_open[leader])
+        is_open &= is_untimed | self._is_noisy
         is_open[leader] = False
-        constants, is_untimed = belief.constants, np.isinf(trial.latency_us)
-        may_win = floor < belief.mean[leader]
         # Any tactic may leap ahead, as when a tile is filled at last.
-        leap_gain = constants.leap_gain * abs(belief.e_folds) * is_untimed
-        leap_gain *= np.exp(np.minimum(ahead, 0) / constants.leap_size)
-        unexplored = 1 - belief.likeness_with(list(belief.timings))
-        certain_gain = np.maximum(ahead, 0) * is_untimed
-        latency_us, least_launches = np.exp(log_us), self._least_launches(leader)
+        leap = constants.leap_gain * abs(belief.e_folds) * is_untimed
+        leap *= np.exp(np.minimum(ahead, 0) / constants.leap_size)
+        unexplored = 1 - belief.likeness(list(belief.timings)).max(axis=0)
+        variance, with_leader = belief.variance, belief.covariance([leader])[0]
+        apart = np.maximum(variance + variance[leader] - 2 * with_leader, 1e-10)
+        launches = self._launches(apart, self._least_launches(leader))
+        noise = belief.noise_variance(launches)
+        latency_us = np.exp(log_us)
         price_per_us = self._price_per_us(latency_us, leader)
-        compile_price = trial.compile_price * trial.needs_compile
-        variance, with_leader = belief.variance.copy(), belief.covariance_with(leader)
-        told = np.zeros((MAX_BATCH, len(variance)))  # A row for each pick.
+        prices = price_per_us * self._cost_us(latency_us, launches)
+        prices += trial.compile_price * trial.needs_compile
+
+        def learnt(own: Any, shared: Any, leaders: Any, noise: Any, ahead: Any) -> Any:
+            """The gain from timing a rival, or the leader beside it. Of numbers or of arrays."""
+            moved = (own - shared) ** 2 / (own + noise)
+            moved += may_repeat_leader * (leaders - shared) ** 2 / (leaders + noise)
+            return belief.gain_from_learning(ahead, moved)
+
+        gains = learnt(variance, with_leader, variance[leader], noise, ahead) * may_win
+        certain = np.maximum(ahead, 0) * is_untimed
+        returns = (gains + certain + leap * unexplored) * is_open / prices
+        rivals = np.argsort(-returns)[: min(np.count_nonzero(returns >= 1), MAX_RIVALS)]
+        if not len(rivals):
+            return []
+        numbers = [leader, *rivals.tolist()]
+        covariance, alike = (
+            belief.covariance(numbers)[:, numbers],
+            belief.likeness(numbers)[:, numbers],
+        )
+        unexplored = unexplored[numbers]
+        columns = np.array([ahead, may_win, certain, leap, noise, launches, prices])[:, rivals]
         batch: list[Request] = []
         profit = 0.0
-        for row in told:
-            own, leaders = variance - with_leader, variance[leader] - with_leader
-            apart = np.maximum(own + leaders, 1e-10)
-            launches = self._launches(apart, least_launches)
-            noise = belief.noise_variance(launches)
-            learnt = own**2 / (variance + noise)
-            if may_repeat_leader:
-                learnt += leaders**2 / (variance[leader] + noise)
-            gains = belief.gain_from_learning(ahead, np.minimum(learnt, apart)) * may_win
-            gains += certain_gain + leap_gain * unexplored
-            prices = price_per_us * self._cost_us(latency_us, launches) + compile_price
-            returns = gains * is_open / prices
-            number = rival = int(returns.argmax())
-            if returns[rival] < 1:
+        for place, column in enumerate(columns.T.tolist(), start=1):
+            lead, can_win, sure_gain, leap_gain, its_noise, its_launches, price = column
+            for _ in range(2):  # The leader first, if the gap's uncertainty is mostly its own.
+                own, shared, leaders = (
+                    covariance.item(*at) for at in ((place, place), (0, place), (0, 0))
+                )
+                gain = learnt(max(own, 0), shared, max(leaders, 0), its_noise, lead) * can_win
+                gain += sure_gain * (not batch) + leap_gain * unexplored.item(place)
+                if gain < price:
+                    break
+                profit += gain - price
+                chosen = 0 if may_repeat_leader and leaders > own and can_win else place
+                reason = f"expected to gain {gain:.2%}"
+                batch.append(Request(numbers[chosen], reason, int(its_launches)))
+                row = covariance[chosen]
+                covariance = covariance - row[:, None] * (row / (max(row[chosen], 0) + its_noise))
+                unexplored = np.minimum(unexplored, 1 - alike[chosen])
+                if chosen:
+                    break
+            # After a compile, its result is known long before another would end.
+            if len(batch) >= MAX_BATCH or (batch and trial.needs_compile[batch[-1].number]):
                 break
-            profit += gains[rival] - prices[rival]
-            if may_repeat_leader and leaders[rival] > own[rival]:
-                number = leader
-            elif not self._is_noisy:
-                is_open[number] = False
-            reason = f"expected to gain {gains[rival]:.2%}"
-            batch.append(Request(number, reason, int(launches[rival])))
-            if trial.needs_compile[number]:
-                break  # Its result is known long before another compile would end.
-            covariance = belief.covariance_with(number) - told[:, number] @ told
-            row += covariance / math.sqrt(max(covariance[number], 0) + noise[rival])
-            variance -= row**2
-            with_leader -= row * row[leader]
-            certain_gain[:] = 0
-            np.minimum(unexplored, 1 - belief.likeness_with([number]), out=unexplored)
         return batch if self._bench is None or profit > ROUND_US * price_per_us else []
 
     def _launches(self, apart: Floats, least: int) -> Floats:

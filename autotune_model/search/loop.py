@@ -18,7 +18,7 @@ from autotune_model.cost_models.predictor import Predictor, has_roofline
 from autotune_model.search.batches import BatchPlanner
 from autotune_model.search.between_buckets import extra_buckets, hopeless_tactics
 from autotune_model.search.prices import EFFORTS, THOROUGH, Effort, Prices
-from autotune_model.search.trial import NOISY_SD, BatchBench, Bench, Request, Trial
+from autotune_model.search.trial import NOISY_SD, Bench, Request, Trial
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.measurement import Measurement
@@ -32,6 +32,7 @@ COMPILE_AHEAD = 3
 SHORTLIST = 4  # As many as hosts compile at once.
 BATCH = 4  # Where more timings cost next to nothing.
 SWEEP_LAUNCHES = 10
+TIMING_US = 120.0
 NEAR_TIE = 0.06
 MAX_TIMINGS_OF_ONE_TACTIC = 3
 PROBLEMS_PER_NOISE_CHECK = 24
@@ -86,10 +87,7 @@ class Search:
 
     def tune(self, problem: Problem, candidates: Sequence[Candidate], bench: Bench) -> Outcome:
         """Raises TacticFailedError only if every candidate fails."""
-        return self.outcome(problem, *self.run_trial(problem, candidates, bench))
-
-    def outcome(self, problem: Problem, trial: Trial[Any], winner: int) -> Outcome:
-        candidates = trial.candidates
+        trial, winner = self.run_trial(problem, candidates, bench)
         device_name, mode = self.predictor.device.name, self.predictor.timing_mode
         sound = [timing for timing in trial.timings if trial.is_working[timing.number]]
         latency_us = float(trial.latency_us[winner])
@@ -195,15 +193,20 @@ class Search:
     def _next_by_roofline(self, trial: Trial[Belief]) -> list[Request]:
         if (step := self._next_timing(trial)) is None:
             return []
-        batch = [Request(*step)]
-        if isinstance(trial.bench, BatchBench):
+        launches = 1
+        if trial.batch_bench:
+            # One count for all of a problem's tactics, which then share the fixed cost equally.
+            least_us = trial.timings[0].predicted_us if trial.timings else math.exp(trial.belief.mean.min())
+            launches = min(max(round(TIMING_US / least_us), 2), SWEEP_LAUNCHES)
+        batch = [Request(*step, launches)]
+        if trial.batch_bench:
             gains = trial.belief.expected_gains(self._leader(trial))
             if trial.needs_compile[step[0]]:
                 trial.compile_ahead(self._shortlist(trial, step[0], gains))
             wanted = self._worth_timing(trial, gains)
             beside = wanted[~trial.needs_compile[wanted] & (wanted != step[0])]
             count = len(beside) if self.effort == "exhaustive" else BATCH - 1
-            batch += [Request(number, _BESIDE) for number in beside[:count].tolist()]
+            batch += [Request(number, _BESIDE, launches) for number in beside[:count].tolist()]
         return batch
 
     def _shortlist(self, trial: Trial[Any], first: int, gains: Floats) -> Ints:

@@ -3,8 +3,8 @@
 import logging
 import math
 import statistics
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from collections.abc import Iterable, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -39,7 +39,6 @@ class Bench(Protocol):
         """Whether the would-be winner's result is right. May raise TacticFailedError."""
 
 
-@runtime_checkable
 class BatchBench(Protocol):
     """A bench that can also launch many tactics back to back, for little more than they take."""
 
@@ -84,6 +83,7 @@ class Trial(Generic[AnyBelief]):
         self.needs_compile = ~np.array([bench.is_compiled(each) for each in candidates])
         self.latency_us = np.full(len(candidates), math.inf)  # Finite once timed.
         self.bench = bench
+        self.batch_bench = cast(BatchBench, bench) if hasattr(bench, "measure_batch") else None
         keys, self._compile_key = numbered([each.compile_key for each in candidates])
         self.compile_price = prices.of_compiles(keys, self._compile_key)
         self._hinted: set[int] = set()
@@ -118,9 +118,10 @@ class Trial(Generic[AnyBelief]):
         uncertainties = self.belief.sd[numbers].tolist()
         compiled = {self._compile_key[number] for number in numbers if self.needs_compile[number]}
         self.prices.compiles += bool(compiled)
-        if isinstance(self.bench, BatchBench):
+        results: Iterable[Sequence[float] | TacticFailedError]
+        if self.batch_bench:
             is_guess = isinstance(self.belief, WalkBelief) and self.belief.is_first
-            latencies = self.bench.measure_batch(
+            latencies = self.batch_bench.measure_batch(
                 [self.candidates[number] for number in numbers],
                 [request.launches for request in batch],
                 [0.0] * len(batch) if is_guess and not self.timings else predicted_us,
@@ -163,7 +164,8 @@ class Trial(Generic[AnyBelief]):
         self.timings.append(
             Timing(number, tuple(samples), predicted_us, uncertainty, request.reason)
         )
-        latency_us, taken = statistics.median(samples), self._samples_us.setdefault(number, [])
+        latency_us = statistics.median(samples)
+        taken: list[float] = self._samples_us.setdefault(number, [])
         self.latency_us[number] = statistics.median([*taken, *samples]) if taken else latency_us
         taken += samples
         if isinstance(self.belief, WalkBelief):

@@ -10,9 +10,12 @@ from unittest import mock
 
 import torch
 
-from autotune_model.hosts import profiles
+from autotune_model import timing
+from autotune_model.hosts import capture, devices
 from autotune_model.runners.base import Runner
 from autotune_model.tactics.decoders import trtllm as decoders
+from autotune_model.tactics.decoders.blackwell import cutlass_sm10x
+from autotune_model.tactics.kernel_launch import KernelLaunch
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.problem import Problem
 
@@ -22,6 +25,11 @@ CUTEDSL_TACTICS = [
     for cluster in itertools.product((1, 2, 4), repeat=2)
     for swap_ab in (True, False)
     if tile[0] == 128 or cluster[0] % 2 == 0
+]
+CUTLASS_TILES = [
+    cutlass_sm10x(tile, cluster)
+    for tile in ((128, 128, 256), (128, 256, 256), (128, 64, 128), (128, 256, 128))
+    for cluster in ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 2), (2, 4), (4, 4))
 ]
 
 
@@ -34,7 +42,10 @@ class SimulatedGpu:
         self.failing = set()
         self.launched = {}  # Tactics in order of first use, by (M, N, K).
         self.last_tactic = None
-        self._now_us, self._graph = 0.0, None
+        self.launches = 0
+        self.can_capture = True  # A signature.
+        self.keeps_up = False  # With the CPU, as when a call synchronises.
+        self.now_us, self._graph, self._kernels = 0.0, None, None
 
     def reseed(self, noise, seed):
         self._noise, self._random = noise, random.Random(seed)
@@ -50,7 +61,7 @@ class SimulatedGpu:
     def latency_us(self, m, n, k, tactic):
         """Waves of tiles, and a few percent that no model could know. Not a measurement."""
         backend, sub_tactic = ("cutlass", 0) if tactic == -1 else tactic
-        tile = decoders.decode(backend, sub_tactic, 100, 32)
+        tile = _tile(backend, sub_tactic)
         quirk = 1 + 0.04 * zlib.crc32(repr(tactic).encode()) / 2**32
         memory_us = 1e6 * (0.56 * (m + n) * k + 2 * m * n) / self.device.memory_bytes_per_s
         if backend == "cuda_core":
@@ -63,9 +74,16 @@ class SimulatedGpu:
         return (3 + math.hypot(memory_us, waves * wave_us)) * quirk
 
     def run(self, m, n, k, tactic):
-        self.launch((m, n, k), tactic, self.latency_us(m, n, k, tactic))
+        tile = _tile(*(("cutlass", 0) if tactic == -1 else tactic))
+        sizes = (tile.tile_m, tile.tile_n, tile.tile_k, tile.cluster_m, tile.cluster_n)
+        kernels = (KernelLaunch("gemm_{}x{}x{}_{}x{}".format(*sizes)),)
+        self.launch((m, n, k), tactic, self.latency_us(m, n, k, tactic), kernels)
 
-    def launch(self, shape, tactic, latency_us):
+    def launch(self, shape, tactic, latency_us, kernels=()):
+        if self._kernels is not None:
+            self._kernels += kernels
+            return
+        self.launches += 1
         self.last_tactic = tactic
         if tactic != -1:
             self.launched.setdefault(shape, {})[tactic] = None
@@ -74,54 +92,90 @@ class SimulatedGpu:
         self._spend(latency_us)
 
     def _spend(self, latency_us):
-        if self._graph is None:
-            self._now_us += latency_us * self._random.lognormvariate(0, self._noise)
-        else:
-            self._graph.latency_us += latency_us
+        def spend():
+            self.now_us += latency_us * self._random.lognormvariate(0, self._noise)
+
+        self._enqueue(spend)
+
+    def _enqueue(self, work):
+        work() if self._graph is None else self._graph.append(work)
+
+    def _signature_of(self, launch):
+        self._kernels = ()
+        try:
+            launch()
+            return self._kernels if self.can_capture else ()
+        finally:
+            self._kernels = None
 
     @contextmanager
     def in_place_of_cuda(self):
         gpu = self
 
         class Event:
-            def __init__(self, enable_timing):
+            def __init__(self, enable_timing, external=False):
                 self.at_us = None
 
-            def record(self):
-                self.at_us = gpu._now_us
+            def record(self, stream=None):
+                gpu._enqueue(lambda: setattr(self, "at_us", gpu.now_us))
+
+            def query(self):
+                return gpu.keeps_up
 
             def elapsed_time(self, later):
                 return (later.at_us - self.at_us) / 1e3
 
-        class Graph:
-            latency_us = 0.0
+        class Graph(list):
+            def capture_begin(self, *args, **kwargs):
+                gpu._graph = self
+
+            def capture_end(self):
+                gpu._graph = None
 
             def replay(self):
-                gpu._spend(self.latency_us)
+                for work in self:
+                    work()
+
+        @contextmanager
+        def capturing(graph, pool=None):
+            graph.capture_begin()
+            try:
+                yield
+            finally:
+                graph.capture_end()
+
+        def sleep(clocks):
+            self.now_us += clocks / timing.CLOCKS_PER_US
 
         cuda = mock.patch.multiple(
             torch.cuda,
             Event=Event,
             CUDAGraph=Graph,
-            graph=self._capture,
+            Stream=lambda: None,
+            graph=capturing,
+            graph_pool_handle=lambda: None,
             stream=lambda stream: nullcontext(),
             current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
             is_current_stream_capturing=lambda: self._graph is not None,
             get_device_name=lambda *_: self.device.name,
             get_device_capability=lambda *_: divmod(self.device.sm_version, 10),
             synchronize=lambda *_: None,
-            _sleep=lambda clocks: None,
+            _sleep=sleep,
         )
-        with cuda, mock.patch.object(profiles, "device_of", side_effect=lambda _: self.device):
+        found = dict.fromkeys(("named_device", "described_device"), lambda _: self.device)
+        with (
+            cuda,
+            mock.patch.multiple(devices, **found),
+            mock.patch.object(capture, "signature_of", self._signature_of),
+            mock.patch.object(timing, "_L2Evictor", return_value=lambda: None),
+        ):
             yield self
 
-    @contextmanager
-    def _capture(self, graph, pool=None):
-        self._graph = graph
-        try:
-            yield
-        finally:
-            self._graph = None
+
+def _tile(backend, sub_tactic):
+    return (
+        CUTLASS_TILES[sub_tactic] if backend == "cutlass" else decoders.decode(backend, sub_tactic)
+    )
 
 
 class RecordedRunner(Runner):

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.general.constants import Constants
-from autotune_model.cost_models.general.likeness import Likeness
+from autotune_model.cost_models.general.likeness import MAX_PRECOMPUTED, Likeness
 
 LEAST_NOISE_SD = 0.003  # No number of launches removes it.
 FIRST_NOISE_SD = 0.02
@@ -20,7 +21,7 @@ SLOW_OUTLIER = 0.1  # A repeat this much slower than another, beyond the noise, 
 LARGEST_GAP = 0.5
 CAUTION = 0.3  # Standard deviations charged to a would-be winner.
 MAX_TIMED = 192  # Of one problem's tactics, the fastest that the model learns from.
-_SCALES = np.exp(0.7 * np.arange(-3, 3))
+_LOG_SCALES = np.array([-1.8, -0.9, 0.0, 0.9, 1.8])
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Walk:
     floor: Floats
     factors: Floats  # [row, tactic]
     signs: Floats
+    folded: Floats | None  # For few tactics, the factors' products are summed as they come.
     tokens: int = 0  # Of the last bucket. Zero before the first.
     level: float = 0.0
     spread: float = 0.0
@@ -40,13 +42,23 @@ class Walk:
 
     @classmethod
     def start(cls, likeness: Likeness, count: int) -> "Walk":
-        zeros = np.zeros(count)
-        return cls(likeness, zeros, zeros, zeros - math.inf, np.zeros((0, count)), np.zeros(0))
+        zeros, no_rows = np.zeros(count), np.zeros((0, count))
+        folded = np.zeros((count, count)) if count <= MAX_PRECOMPUTED else None
+        return cls(likeness, zeros, zeros, zeros - math.inf, no_rows, np.zeros(0), folded)
 
     def rows(self, numbers: Ints, added_spread: float = 0.0) -> Floats:
-        rows = (self.factors[:, numbers].T * self.signs) @ self.factors
-        rows += (self.spread + added_spread) * self.likeness.rows(numbers) + self.level
+        rows = (self.spread + added_spread) * self.likeness.rows(numbers) + self.level
+        if self.folded is None:
+            rows += (self.factors[:, numbers].T * self.signs) @ self.factors
+        else:
+            rows += self.folded[numbers]
         return rows
+
+    def with_factors(self, factors: Floats, sign: float, **changes: Any) -> "Walk":
+        if self.folded is not None:
+            return replace(self, folded=self.folded + (sign * factors.T) @ factors, **changes)
+        signs = np.append(self.signs, np.full(len(factors), sign))
+        return replace(self, factors=np.vstack([self.factors, factors]), signs=signs, **changes)
 
 
 @dataclass(frozen=True)
@@ -76,12 +88,11 @@ class WalkBelief:
         if self.e_folds < 0:
             walk = replace(walk, floor=walk.floor - math.inf)
         if hint is not None:
-            walk = replace(
-                walk,
+            walk = walk.with_factors(
+                constants.hint_sd * hint[None],
+                1,
                 mean=walk.mean + constants.hint_weight * hint,
                 variance=walk.variance + (constants.hint_sd * hint) ** 2,
-                factors=np.vstack([walk.factors, constants.hint_sd * hint]),
-                signs=np.append(walk.signs, 1.0),
             )
         self._walk = walk
 
@@ -96,7 +107,14 @@ class WalkBelief:
 
     def _solve_again(self) -> None:
         if "launch_noise_sd" in vars(self) or "_solution" in vars(self):
-            for stale in ("_solution", "_growth", "launch_noise_sd", "mean", "variance"):
+            for stale in (
+                "_solution",
+                "_growth",
+                "_undercut",
+                "launch_noise_sd",
+                "mean",
+                "variance",
+            ):
                 vars(self).pop(stale, None)
 
     @cached_property
@@ -125,16 +143,15 @@ class WalkBelief:
         floor[timed] = -math.inf
         return floor
 
-    @property
+    @cached_property
     def _undercut(self) -> float:
         """A tactic below its floor shows that the last bucket ran slow, or suited it badly."""
         timed = self.numbers[list(self.timings)]
         return max(float((self._walk.floor[timed] - self._solution.mean[timed]).max()), 0.0)
 
-    def likeness_with(self, indices: Sequence[int]) -> Floats:
-        """Of each candidate with the most alike of these."""
-        most: Floats = self._walk.likeness.rows(self.numbers[indices]).max(axis=0)[self.numbers]
-        return most
+    def likeness(self, indices: Sequence[int]) -> Floats:
+        """Of these with each candidate."""
+        return self._walk.likeness.rows(self.numbers[indices])[:, self.numbers]
 
     @cached_property
     def launch_noise_sd(self) -> float:
@@ -153,29 +170,29 @@ class WalkBelief:
         weight = EARLIER_NOISE_WEIGHT if total else 0
         return math.sqrt((weight * earlier + total) / (weight + len(squares)))
 
-    def noise_variance(self, launches: Floats | float) -> Floats | float:
+    def noise_variance(self, launches: Floats) -> Floats:
         return self.launch_noise_sd**2 / launches + LEAST_NOISE_SD**2
 
-    def covariance_with(self, index: int) -> Floats:
-        number, solution = self.numbers[index : index + 1], self._solution
-        row = self._walk.rows(number, solution.spread)[0]
-        row -= solution.explained[:, number[0]] @ solution.explained
-        of_candidates: Floats = row[self.numbers]
-        return of_candidates
+    def covariance(self, indices: Sequence[int]) -> Floats:
+        """Of these with each candidate."""
+        numbers, solution = self.numbers[indices], self._solution
+        rows = self._walk.rows(numbers, solution.spread)
+        rows -= solution.explained[:, numbers].T @ solution.explained
+        return rows[:, self.numbers]
 
     def expected_gains(self, leader: int) -> Floats:
         """For each tactic, the mean amount by which it beats the leader."""
-        apart = self.variance + self.variance[leader] - 2 * self.covariance_with(leader)
+        apart = self.variance + self.variance[leader] - 2 * self.covariance([leader])[0]
         ahead = self.mean[leader] - np.maximum(self.mean, self.floor)
         gains = np.maximum(ahead, 0) + self.gain_from_learning(ahead, np.maximum(apart, 0))
         possible: Floats = np.minimum(gains, np.maximum(self.mean[leader] - self.floor, 0))
         return possible
 
-    def gain_from_learning(self, ahead: Floats, variance: Floats) -> Floats:
+    def gain_from_learning(self, ahead: Any, variance: Any) -> Any:
         """What a choice between two gains when their gap moves by Student's t of this variance."""
-        both = ahead**2 + self.constants.tail * variance
-        gains: Floats = both / (2 * np.sqrt(2 * both - ahead**2) + 1e-12) - np.abs(ahead) / 2
-        return gains
+        square = ahead * ahead
+        both = square + self.constants.tail * variance
+        return both / (2 * (2 * both - square) ** 0.5 + 1e-12) - abs(ahead) / 2
 
     def next_walk(self) -> Walk:
         walk, solution = self._walk, self._solution
@@ -183,13 +200,12 @@ class WalkBelief:
         floor = np.maximum(walk.floor - self._undercut, lowest)
         timed = self.numbers[list(self.timings)]
         floor[timed] = lowest[timed]
-        return replace(
-            walk,
+        return walk.with_factors(
+            solution.explained,
+            -1,
             mean=solution.mean,
             variance=solution.variance,
             floor=floor - self.constants.floor_slip,
-            factors=np.vstack([walk.factors, solution.explained]),
-            signs=np.append(walk.signs, -np.ones(len(solution.explained))),
             tokens=self._tokens,
             spread=walk.spread + solution.spread,
             launch_noise_sd=self.launch_noise_sd,
@@ -224,11 +240,15 @@ class WalkBelief:
         """The mean over several scales, each weighed by how well it explains the timings."""
         if len(errors) == 1:
             return drift_sd**2
-        spreads = (drift_sd * _SCALES) ** 2
-        covariances = known + spreads[:, None, None] * alike
-        misfit = np.linalg.solve(covariances, errors[None, :, None])[..., 0] @ errors
-        misfit += np.linalg.slogdet(covariances)[1]
-        misfit += (np.log(_SCALES) / self.constants.scale_sd) ** 2
+        spreads = drift_sd**2 * np.exp(2 * _LOG_SCALES)
+        # Bordered by the errors, one factorisation gives both the determinant and the distance.
+        bordered = np.empty((len(spreads), len(errors) + 1, len(errors) + 1))
+        bordered[:, :-1, :-1] = known + spreads[:, None, None] * alike
+        bordered[:, -1, :-1] = bordered[:, :-1, -1] = errors
+        bordered[:, -1, -1] = 1e12
+        lower = np.linalg.cholesky(bordered)
+        misfit = (lower[:, -1, :-1] ** 2 + 2 * np.log(lower.diagonal(0, 1, 2)[:, :-1])).sum(axis=1)
+        misfit += (_LOG_SCALES / self.constants.scale_sd) ** 2
         weights = np.exp((misfit.min() - misfit) / 2)
         return float(weights @ spreads / weights.sum())
 

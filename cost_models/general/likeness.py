@@ -94,7 +94,8 @@ def _questions(column: _Column) -> Iterator[tuple[dict[Hashable, bool], float]]:
         yield {value: value is None for value in values}, 1.0
     steps = sorted(value for value in given if isinstance(value, int | float))
     if len(steps) == len(given):
-        sizes = {None: steps[len(steps) // 2], **dict(zip(steps, steps, strict=True))}
+        sizes: dict[Hashable, float] = {step: step for step in steps}
+        sizes[None] = steps[len(steps) // 2]
         for step in steps[1 :: 1 + len(steps) // MAX_QUESTIONS]:
             yield {value: size >= step for value, size in sizes.items()}, 1 / (len(steps) - 1)
     elif 1 < len(given) <= MAX_QUESTIONS:

@@ -114,10 +114,8 @@ class GeneralModel:
     def _guide(self, key: Problem, layer: _Layer) -> tuple[_Layer, Ints] | None:
         if key.op not in self._guides:
             self._guides[key.op] = self._recall(key.op)
-        # Of equally near layers, the last.
-        for _, other in reversed(
-            sorted(self._guides[key.op], key=lambda it: -_distance(key, it[0]))
-        ):
+        newest_first = self._guides[key.op][::-1]
+        for _, other in sorted(newest_first, key=lambda it: _distance(key, it[0])):
             if other is layer:
                 return layer.guide and _matched(layer, layer.guide[0])
             if matched := _matched(layer, other):

@@ -7,9 +7,6 @@ from autotune_model.tactics.geometry import Geometry
 
 UNKNOWN = Geometry()
 
-# The order in which CUTLASS runners of both hosts enumerate clusters within one tile.
-CUTLASS_CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 2), (2, 4), (4, 4))
-
 # One SM's MMA instruction covers 128 rows, so an instruction of 256 rows spans two.
 TWO_CTA_ROWS = 256
 

@@ -6,28 +6,15 @@ from autotune_model.tactics.decoders import blackwell
 from autotune_model.tactics.decoders.blackwell import UNKNOWN, are_sizes, is_index, is_size
 from autotune_model.tactics.geometry import Geometry, swapped
 
-_SM100_TILES = ((128, 64, 128), (128, 256, 128), (128, 128, 256), (128, 256, 256))
-_SM103_TILES = (*_SM100_TILES, (128, 128, 768), (128, 192, 768), (128, 256, 768))
 _SM120_TILES = (
     *((128, n, k) for n in (32, 64, 128) for k in (128, 256)),
     (256, 128, 128),
     (128, 256, 128),
 )
 
-# FlashInfer moves these to the front of its list.
-_FAVOURITES = (22, 20, 29, 4, 18)
-
 _FP4_INSTRUCTION_K = 64
 _SM103_TILE_K = 768
 _SM120_TILE_K = 128
-
-
-def _sm10x(
-    tiles: tuple[tuple[int, int, int], ...], clusters: tuple[tuple[int, int], ...]
-) -> tuple[Geometry, ...]:
-    listed = [blackwell.cutlass_sm10x(tile, cluster) for tile in tiles for cluster in clusters]
-    others = (index for index in range(len(listed)) if index not in _FAVOURITES)
-    return tuple(listed[index] for index in (*_FAVOURITES, *others))
 
 
 # Stream-K splits K by an amount that depends on the shape.
@@ -40,8 +27,6 @@ _SM120 = tuple(
 
 # By (SM version, length of the list).
 CUTLASS_LISTS = {
-    (100, 32): _sm10x(_SM100_TILES, blackwell.CUTLASS_CLUSTERS),
-    (103, 63): _sm10x(_SM103_TILES, (*blackwell.CUTLASS_CLUSTERS, (4, 1))),
     (120, 32): _SM120,
     (121, 32): _SM120,
 }
@@ -62,6 +47,14 @@ def decode(backend: str, tactic: object, sm_version: int, count: int, position: 
                 geometry = _decode_kernel(tile, cluster, prefetch, kernel, extra)
                 return UNKNOWN if geometry is None else swapped(geometry, swap_ab)
     return UNKNOWN
+
+
+def l2_policy(tactic: object, m: int) -> str:
+    """An "sm100" kernel is compiled anew, with other cache hints, past two tiles of tokens."""
+    match tactic:
+        case ((int(rows), int(columns)), _, swap_ab, _, "sm100", _):
+            return "few tiles" if m <= 2 * (columns if swap_ab else rows) else "many tiles"
+    return ""
 
 
 def _decode_kernel(

@@ -6,32 +6,6 @@ from autotune_model.tactics.decoders import blackwell
 from autotune_model.tactics.decoders.blackwell import UNKNOWN, are_sizes, is_index, is_size
 from autotune_model.tactics.geometry import Geometry, swapped
 
-_SM100_TILES = ((128, 128, 256), (128, 256, 256), (128, 64, 128), (128, 256, 128))
-_SM103_TILES = ((128, 128, 768), (128, 256, 768))
-_SM120_TILES = ((128, 128, 128), (128, 128, 256), (256, 128, 128))
-
-
-def _sm10x(tiles: tuple[tuple[int, int, int], ...]) -> tuple[Geometry, ...]:
-    return tuple(
-        blackwell.cutlass_sm10x(tile, cluster)
-        for tile in tiles
-        for cluster in blackwell.CUTLASS_CLUSTERS
-    )
-
-
-_SM120 = tuple(map(blackwell.cutlass_sm12x, _SM120_TILES))
-
-# By (SM version, length of the list). Python sees only indices, and the list has changed before.
-CUTLASS_LISTS = {
-    (100, 32): _sm10x(_SM100_TILES),
-    (103, 16): _sm10x(_SM103_TILES),
-    (107, 16): _sm10x(_SM100_TILES[:2]),
-    (120, 2): _SM120[1:],
-    (120, 3): _SM120,
-    (121, 2): _SM120[1:],
-    (121, 3): _SM120,
-}
-
 # Each block of 128 threads computes two columns for all rows, 32 elements a thread at each step.
 _CUDA_CORE = Geometry(
     tile_m=16, tile_n=2, tile_k=128 * 32, split_k=1, warps=4, persistent=False, tensor_cores=False
@@ -45,30 +19,14 @@ _RASTERS = ("m", "n")
 _SCHEDULERS = ("static", "clc_dynamic")
 
 
-def decode(backend: str, sub_tactic: object, sm_version: int, count: int) -> Geometry:
-    """A dense tactic, where ``count`` is how many its backend listed."""
-    if backend == "cutlass":
-        listed = CUTLASS_LISTS.get((sm_version, count), ())
-        return listed[sub_tactic] if is_index(sub_tactic, len(listed)) else UNKNOWN
+def decode(backend: str, sub_tactic: object) -> Geometry:
+    """A CUTLASS index is unknown: its order has changed between versions, so we capture it."""
     if backend == "cublaslt" and is_index(sub_tactic, _MAX_CUBLASLT_RESULTS):
         return Geometry(list_position=sub_tactic)
     if backend == "cuda_core" and is_index(sub_tactic, 1):
         return _CUDA_CORE
     if backend == "cutedsl" and isinstance(sub_tactic, tuple):
         return _decode_cutedsl(sub_tactic)
-    return UNKNOWN
-
-
-def decode_grouped(tactic: object) -> Geometry:
-    """A tactic of the mixture-of-experts runners."""
-    match tactic:
-        case (tile, cluster) if are_sizes(tile, 2) and are_sizes(cluster, 2):
-            return blackwell.cutedsl(tile, cluster)
-        case (tile, cluster, bool(raster_m)) if are_sizes(tile, 2) and are_sizes(cluster, 2):
-            return replace(blackwell.cutedsl(tile, cluster), raster_m=raster_m)
-        case (tile, instruction, cluster, bool(raster_m), *load_path) if len(load_path) <= 1:
-            raster = "m" if raster_m else "n"
-            return _rubin(tile, instruction, cluster, False, False, "static", raster, 1)
     return UNKNOWN
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from autotune_model.cost_models.table_schema import MAX_DIMENSION
 from autotune_model.files.text import parse_json, read_json, read_text
-from autotune_model.hosts import trtllm_runners
 from autotune_model.hosts.cache_entries import HostCache, HostPick, checked_shapes
+from autotune_model.hosts.sweep import as_key
+from autotune_model.hosts.trtllm import runners
 from autotune_model.tactics.candidate import TimingMode
-from autotune_model.tactics.decoders.trtllm import CUTLASS_LISTS
 from autotune_model.tactics.errors import InputError
 from autotune_model.tactics.known_devices import known_device, unknown_device_message
 from autotune_model.tactics.measurement import Measurement
@@ -51,7 +51,6 @@ class _Timing:
 @dataclass(frozen=True, slots=True)
 class _Origin:
     device_name: str
-    sm_version: int
     host_version: str
 
 
@@ -114,11 +113,11 @@ def _cache_origin(path: Path, saved: Any, device_name: str | None) -> _Origin:
         case {
             "metadata": {
                 "device_name": str(name),
-                "device_capability": [int(major), int(minor)],
+                "device_capability": [int(), int()],
                 "lib_version": str(version),
             }
         } if name:
-            origin = _Origin(name, 10 * major + minor, version)
+            origin = _Origin(name, version)
         case _:
             raise InputError(f"{path} lacks the metadata of a TensorRT-LLM autotuner cache")
     if device_name is not None and _driver_name(device_name) != name:
@@ -149,14 +148,14 @@ def _log_records(text: str) -> list[_Record]:
 
 def _pick(section: str, key: str, entry: Any) -> HostPick:
     op, runner_name, settings, shapes = _literal(key)
-    shapes, tactic = checked_shapes(shapes), trtllm_runners.as_key(_literal(entry["tactic"]))
-    kind, latency_ms = trtllm_runners.kind_of(runner_name), entry["min_time"]
+    shapes, tactic = checked_shapes(shapes), as_key(_literal(entry["tactic"]))
+    kind, latency_ms = runners.kind_of(runner_name), entry["min_time"]
     match tactic:
-        case (str(backend), sub_tactic) if kind == trtllm_runners.UNIFIED:
+        case (str(backend), sub_tactic) if kind == runners.UNIFIED:
             named = backend, sub_tactic
         case _:
             named = str(runner_name), tactic
-    gemm = trtllm_runners.problem_of(shapes, "") if kind else None
+    gemm = runners.problem_of(shapes, "") if kind else None
     latency_us = 1e3 * latency_ms if 0 < latency_ms < 1e9 else None
     return HostPick(str(op), shapes, gemm, f"{runner_name} {settings}", section, named, latency_us)
 
@@ -166,11 +165,11 @@ def _log_origin(path: Path, text: str, device_name: str | None) -> _Origin:
         raise InputError(f"{path} is a log, which does not name its GPU: give --device")
     version = found[1] if (found := _LOGGED_VERSION.search(text)) else ""
     if (device := known_device(device_name)) is not None:
-        return _Origin(device.name, device.sm_version, version)
+        return _Origin(device.name, version)
     if not device_name.startswith("NVIDIA "):
         hint = "or else give the full name that nvidia-smi shows"
         raise InputError(f"{unknown_device_message(device_name)}; {hint}")
-    return _Origin(device_name, sm_version=0, host_version=version)
+    return _Origin(device_name, version)
 
 
 def _driver_name(name: str) -> str:
@@ -181,7 +180,7 @@ def _driver_name(name: str) -> str:
 def _from_cache_entry(record: Any) -> _Timing | None:
     key, entry = record
     _, runner_name, settings, shapes = _literal(key)
-    if trtllm_runners.kind_of(runner_name) is None:
+    if runners.kind_of(runner_name) is None:
         return None
     dtype = _OUTPUT_DTYPE.search(settings)
     tactic, latency_ms = _literal(entry["tactic"]), entry["min_time"]
@@ -194,7 +193,7 @@ def _from_log_line(record: Any) -> _Timing | None:
     shapes, _, rest = rest.partition("]: ")
     if not ((name := _RUNNER.match(runner)) and tactic and (ms := _MILLISECONDS.match(rest))):
         raise ValueError("the line is cut short")
-    if trtllm_runners.kind_of(name[1]) is None:
+    if runners.kind_of(name[1]) is None:
         return None
     sizes = _literal(f"{shapes}]".replace("torch.Size", ""))
     # The line does not give the output's type, which is bf16 in nearly every model.
@@ -206,7 +205,7 @@ def _timing(
 ) -> _Timing | None:
     if type(latency_ms) not in (int, float) or not 0 <= latency_ms < 1e9:
         raise ValueError("not a time")
-    problem = trtllm_runners.problem_of(shapes, output_dtype)
+    problem = runners.problem_of(shapes, output_dtype)
     # The host stores 0 for a lone tactic, which it does not time.
     if problem is None or latency_ms == 0:
         return None
@@ -229,26 +228,12 @@ def _measurements(timings: Sequence[_Timing], origin: _Origin) -> Iterator[Measu
         by_runner[timing.runner_name].append(timing)
     for runner_name, own in by_runner.items():
         tactics = [timing.tactic for timing in own]
-        counts = {"cutlass": _cutlass_count(origin.sm_version, tactics)}
-        candidates = trtllm_runners.candidates_of(
-            runner_name, tactics, origin.sm_version, origin.host_version, counts
-        )
+        candidates = runners.candidates_of(runner_name, tactics, origin.host_version)
         # Only the CuTe DSL runners, when they are tuned on their own, rotate their inputs.
-        is_cold = trtllm_runners.kind_of(runner_name) in ("cutedsl", trtllm_runners.GROUPED)
+        is_cold = runners.kind_of(runner_name) == "cutedsl"
         mode: TimingMode = "graph_cold" if is_cold else "graph_warm"
         for timing, candidate in zip(own, candidates, strict=True):
             latency_us = 1e3 * timing.latency_ms
             yield Measurement(
                 origin.device_name, timing.problem, candidate, latency_us, (latency_us,), mode
             )
-
-
-def _cutlass_count(sm_version: int, tactics: Sequence[object]) -> int:
-    """Files do not give it. It is 0, which decodes nothing, unless only one known list fits."""
-    indices = [
-        each[-1] if isinstance(each, tuple) and each[:1] == ("cutlass",) else each
-        for each in tactics
-    ]
-    highest = max((each for each in indices if isinstance(each, int)), default=0)
-    fitting = [count for sm, count in CUTLASS_LISTS if sm == sm_version and count > highest]
-    return fitting[0] if len(fitting) == 1 else 0

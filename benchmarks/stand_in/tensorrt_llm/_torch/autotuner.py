@@ -55,6 +55,7 @@ class TuningConfig:
 @dataclass
 class OptimizationProfile:
     shapes: list = field(default_factory=lambda: [[]])
+    varying: frozenset = frozenset()  # The inputs that have a dynamic or constrained dimension.
 
     def get_opt_shapes(self):
         return tuple(map(tuple, self.shapes))
@@ -169,7 +170,7 @@ class AutoTuner:
             cache.shared_ops.add(custom_op)
         if strategy.name != "BROADCAST" or self.mapping.rank == 0:
             for profile in _profiles(tuning_config, shapes):
-                tensors = _synthetic_inputs(tuning_config, profile, inputs)
+                tensors = self._prepare_input_tensors(profile, inputs)
                 wanted = profile.get_opt_shapes()
                 if not cache.search_cache(custom_op, runners, wanted, tuning_config, False)[0]:
                     self._profile_runners(
@@ -178,6 +179,14 @@ class AutoTuner:
         self._maybe_sync_cache_data(strategy, custom_op)
         _, index, tactic, _ = cache.search_cache(custom_op, runners, shapes, tuning_config)
         return runners[index], tactic
+
+    def _prepare_input_tensors(self, profile, inputs):
+        return [
+            torch.randint(-5, 5, shape, device=real.device).to(real.dtype)
+            if index in profile.varying
+            else real
+            for index, (shape, real) in enumerate(zip(profile.shapes, inputs, strict=True))
+        ]
 
     def _profile_runners(self, custom_op, runners, input_tensors, profile, tuning_config, **kwargs):
         config = tuning_config
@@ -273,7 +282,10 @@ class AutoTuner:
         return start.elapsed_time(end) / count
 
     def _is_distributed(self):
-        return self.mapping.tp_size > 1 and self._dist is not None
+        return (
+            self.mapping.tp_size * getattr(self.mapping, "cp_size", 1) > 1
+            and self._dist is not None
+        )
 
     def _maybe_parallelize_tactics(self, all_valid_tactics, strategy):
         if strategy.name != "PARALLEL" or (IS_2026_LINE and not self._is_distributed()):
@@ -316,12 +328,5 @@ def _profiles(config, actual_shapes):
             shapes[spec.input_idx][spec.dim_idx] = size
         for spec in config.constraint_specs:
             shapes[spec.input_idx][spec.dim_idx] = spec.infer_shape(shapes)
-        yield OptimizationProfile(shapes)
-
-
-def _synthetic_inputs(config, profile, inputs):
-    varying = {spec.input_idx for spec in (*config.dynamic_tensor_specs, *config.constraint_specs)}
-    return [
-        torch.randint(-5, 5, shape, device=real.device).to(real.dtype) if i in varying else real
-        for i, (shape, real) in enumerate(zip(profile.shapes, inputs, strict=True))
-    ]
+        specs = (*config.dynamic_tensor_specs, *config.constraint_specs)
+        yield OptimizationProfile(shapes, frozenset(spec.input_idx for spec in specs))
