@@ -109,7 +109,7 @@ class QueuedTimer:
                 lead_us = patience * (self.launch_us * len(launches) + EVENT_US)
                 if start is None or queued_us < lead_us:
                     delay_us = lead_us + EVENT_US - max(queued_us, 0)
-                    torch.cuda._sleep(int(CLOCKS_PER_US * delay_us))
+                    idle(delay_us)
                     start, idle_at_us = None, max(idle_at_us, _now_us()) + delay_us
                 if self._evict_l2:
                     self._evict_l2()
@@ -118,9 +118,9 @@ class QueuedTimer:
                 began_us = _now_us()
                 for launch in launches:
                     launch()
-                if launches:  # A first launch loads code, and says nothing of the next.
-                    each_us = min((_now_us() - began_us) / len(launches), 2 * self.launch_us)
-                    self.launch_us += (each_us - self.launch_us) / 4
+                # A first launch loads code, and says nothing of the next.
+                each_us = min((_now_us() - began_us) / len(launches), 2 * self.launch_us)
+                self.launch_us += (each_us - self.launch_us) / 4
                 (stop := next(events)).record(stream)
                 if not start.query():
                     spans[-1], start = (start, stop), stop
@@ -149,6 +149,11 @@ class _L2Evictor:
     def __call__(self) -> None:
         # By reading: writing would leave dirty lines for the timed kernel to write back.
         torch.amax(self._lines, dim=1, out=self._row_maxima)
+
+
+def idle(us: float = 2.0) -> None:
+    """Keep the GPU busy with nothing."""
+    torch.cuda._sleep(int(CLOCKS_PER_US * us))
 
 
 def _now_us() -> float:

@@ -53,8 +53,10 @@ class ShortTimer:
             groups, group_us = zip(*(([it], us) for each, us in pairs for it in each), strict=True)
             samples = iter(self._groups_us(groups, group_us))
             return [_median(list(islice(samples, len(each)))) for each in launches]
-        if self._events_us is None:
-            self._events_us = _median(self._groups_us([()] * 5, [0.0] * 5)[1:])
+        if self._events_us is None:  # What the events around a group add to it.
+            found = self._groups_us([[timing.idle], [timing.idle] * 5] * 4, [0.0] * 8)
+            once_us, often_us = _median(found[2::2]), _median(found[3::2])
+            self._events_us = once_us - (often_us - once_us) / 4
         totals = [len(each) * us for each, us in zip(launches, expected_us, strict=True)]
         # Or a tactic would gain by being timed over more launches.
         return [

@@ -86,6 +86,8 @@ class _TuningSwitch:
                 self._start(tuner)
 
     def stop(self) -> None:
+        if self._tuner is None:
+            return
         self._tuner = None
         with self.session.guard():
             self._hooks.close()

@@ -22,7 +22,9 @@ from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.problem import Problem, layer_of
 
-FINAL_US = 1000.0  # For each finalist, in up to as many launches as the host would make.
+# For each finalist, in up to as many launches as the host would make.
+HEAT_US, FINAL_US = 80.0, 600.0
+MAX_FINALISTS = 3
 CLOSE = 1.05
 
 
@@ -155,27 +157,22 @@ class SweepSearch:
         """The groups' winners side by side, and for as long as another rank's would be timed."""
         if len(finalists) == 1 and finalists[0] in run.samples_us and not run.sweep.is_compared:
             return finalists[0]
-        for _ in range(2):
+        # Among many, a short heat comes first.
+        for budget_us in (HEAT_US, FINAL_US)[len(finalists) <= MAX_FINALISTS :]:
             if not finalists:
                 return None
             known_us = min(map(run.latency_us, finalists))
-            launches = int(min(max(FINAL_US / known_us, 2), run.sweep.timer.repeats))
+            launches = int(min(max(budget_us / known_us, 2), run.sweep.timer.repeats))
+            expected_us = known_us if known_us < math.inf else 0.0
             for position in finalists:
                 if run.latency_us(position) < math.inf:
                     del run.samples_us[position]
-            count = len(finalists)
-            run.time_us(
-                finalists, [launches] * count, [known_us if known_us < math.inf else 0] * count
-            )
-            finalists = sorted(
-                (i for i in finalists if run.latency_us(i) < math.inf), key=run.latency_us
-            )
-            close = [
-                i for i in finalists if run.latency_us(i) < CLOSE * run.latency_us(finalists[0])
-            ]
-            if len(close) == 1 or not run.has_short_timer:
+            run.time_us(finalists, [launches] * len(finalists), [expected_us] * len(finalists))
+            ranked = sorted(finalists, key=run.latency_us)
+            limit_us = CLOSE * run.latency_us(ranked[0])
+            finalists = [each for each in ranked[:MAX_FINALISTS] if run.latency_us(each) < limit_us]
+            if not run.has_short_timer or (len(finalists) == 1 and not run.sweep.is_compared):
                 break
-            finalists = close
         return finalists[0] if finalists else None
 
     def _sweep_s(

@@ -196,7 +196,11 @@ class Search:
         launches = 1
         if trial.batch_bench:
             # One count for all of a problem's tactics, which then share the fixed cost equally.
-            least_us = trial.timings[0].predicted_us if trial.timings else math.exp(trial.belief.mean.min())
+            least_us = (
+                trial.timings[0].predicted_us
+                if trial.timings
+                else math.exp(trial.belief.mean.min())
+            )
             launches = min(max(round(TIMING_US / least_us), 2), SWEEP_LAUNCHES)
         batch = [Request(*step, launches)]
         if trial.batch_bench:

@@ -166,7 +166,7 @@ class Trial(Generic[AnyBelief]):
         )
         latency_us = statistics.median(samples)
         taken: list[float] = self._samples_us.setdefault(number, [])
-        self.latency_us[number] = statistics.median([*taken, *samples]) if taken else latency_us
+        self.latency_us[number] = statistics.median(taken + list(samples)) if taken else latency_us
         taken += samples
         if isinstance(self.belief, WalkBelief):
             return self.belief.update(number, latency_us, request.launches)

@@ -67,7 +67,7 @@ class Server:
         }
 
     def serve(self, cache):
-        """With only that file: its picks, and its outputs' largest distance from the first file's."""
+        """From that file alone: its picks, and how far its outputs are from the first file's."""
         tuner, picks = host.AutoTuner.get(), []
         tuner.clear_cache()
         tuner.load_configs(cache)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import time
 import zlib
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from unittest import mock
 import torch
 
 from autotune_model import timing
-from autotune_model.hosts import capture, devices
+from autotune_model.hosts import bench, capture, devices, launcher
 from autotune_model.runners.base import Runner
 from autotune_model.tactics.decoders import trtllm as decoders
 from autotune_model.tactics.decoders.blackwell import cutlass_sm10x
@@ -43,6 +44,7 @@ class SimulatedGpu:
         self.launched = {}  # Tactics in order of first use, by (M, N, K).
         self.last_tactic = None
         self.launches = 0
+        self.compile_rounds, self.compiled = 0, set()
         self.can_capture = True  # A signature.
         self.keeps_up = False  # With the CPU, as when a call synchronises.
         self.now_us, self._graph, self._kernels = 0.0, None, None
@@ -73,6 +75,11 @@ class SimulatedGpu:
         wave_us = 2e6 * tile_m * tile_n * k * self.device.sm_count / 9e15
         return (3 + math.hypot(memory_us, waves * wave_us)) * quirk
 
+    def compile(self, tactics, workers=1):
+        new = set(tactics) - self.compiled
+        self.compile_rounds += math.ceil(len(new) / workers)
+        self.compiled |= new
+
     def run(self, m, n, k, tactic):
         tile = _tile(*(("cutlass", 0) if tactic == -1 else tactic))
         sizes = (tile.tile_m, tile.tile_n, tile.tile_k, tile.cluster_m, tile.cluster_n)
@@ -84,6 +91,8 @@ class SimulatedGpu:
             self._kernels += kernels
             return
         self.launches += 1
+        if isinstance(tactic, tuple) and tactic[0] == "cutedsl":
+            self.compile([tactic])
         self.last_tactic = tactic
         if tactic != -1:
             self.launched.setdefault(shape, {})[tactic] = None
@@ -145,7 +154,8 @@ class SimulatedGpu:
                 graph.capture_end()
 
         def sleep(clocks):
-            self.now_us += clocks / timing.CLOCKS_PER_US
+            us = clocks / timing.CLOCKS_PER_US
+            self._enqueue(lambda: setattr(self, "now_us", self.now_us + us))
 
         cuda = mock.patch.multiple(
             torch.cuda,
@@ -162,10 +172,14 @@ class SimulatedGpu:
             synchronize=lambda *_: None,
             _sleep=sleep,
         )
+        # A round of compiles takes a second.
+        clock = SimpleNamespace(perf_counter=lambda: time.process_time() + self.compile_rounds)
         found = dict.fromkeys(("named_device", "described_device"), lambda _: self.device)
         with (
             cuda,
             mock.patch.multiple(devices, **found),
+            mock.patch.object(bench, "time", clock),
+            mock.patch.object(launcher, "time", clock),
             mock.patch.object(capture, "signature_of", self._signature_of),
             mock.patch.object(timing, "_L2Evictor", return_value=lambda: None),
         ):

@@ -26,28 +26,25 @@ def run(args):
     rows, summary = [], {"problems": len(job.problems)}
     with llama_tuning.files_without_llama(args.tables) as files:
         summary["table_rows"] = sum(len(tables.read_table(path)) for path in files)
-        contestants = {"tables": files, "no_tables": []} | (
-            {} if args.no_sweep else {"sweep": None}
-        )
+        runs = {"tables": files, "no_tables": []} | ({} if args.no_sweep else {"sweep": None})
         for name in args.hosts:
             with HOSTS[name]() as host:
-                host_rows, summary[name] = _race(host, job, contestants)
+                host_rows, summary[name] = _race(host, job, runs)
             rows += [{"host": name, **row} for row in host_rows]
             print(name, summary[name], flush=True)
     return rows, summary
 
 
-def _race(host, job, contestants):
+def _race(host, job, runs):
     llama_tuning.load_every_kernel(host.runner)
     rehearsal = llama_tuning.first_tokens(llama_tuning.inputs_for(llama_tuning.REHEARSAL), 1)
     _, timings = tune(host, [rehearsal], [])
-    # After an error the plugin leaves the host to sweep, and each contestant would take minutes.
-    if len(timings) >= len(host.runner.get_valid_tactics(rehearsal, None)):
-        raise RuntimeError("The plugin skipped no tactic: see its warning")
+    if timings:  # The host is sweeping, and each run would take minutes.
+        raise RuntimeError("The plugin used the host's timer: see its warning")
     results, picks, timing_rows = {}, {}, []
-    for name, files in contestants.items():
+    for name, files in runs.items():
         seconds, timings = tune(host, job.layers, files)
-        results[name] = {"seconds": seconds, "timings": len(timings)}
+        results[name] = {"seconds": seconds, "host_timings": len(timings)}
         picks[name] = {problem: host.choose(job.inputs(problem)) for problem in job.problems}
         assert -1 not in picks[name].values(), f"{name} left a problem untuned"
         timing_rows += [

@@ -43,6 +43,8 @@ class _Part:
         mean_distance = 2 * share * (1 - share) @ weights
         self._weighted = self._marks * (weights * constants.decay / max(mean_distance, 1e-9))
         self._size = self._weighted.sum(axis=1)
+        if not len(weights):  # Nothing tells them apart, which does not make them the same.
+            self._own = 1 - np.exp(-constants.decay)
 
     def rows(self, numbers: Ints) -> Floats:
         shared = self._weighted[numbers] @ self._marks.T

@@ -30,34 +30,12 @@ def outline(geometry):
 
 
 def cutedsl(tactic):
-    return trtllm.decode("cutedsl", tactic, 100, 1)
+    return trtllm.decode("cutedsl", tactic)
 
 
 @pytest.mark.parametrize(
     ("sm_version", "count", "index", "expected"),
     [
-        (100, 32, 0, ((128, 128, 256), (1, 1), False)),
-        (100, 32, 12, ((128, 256, 256), (1, 4), False)),
-        (100, 32, 21, ((128, 64, 128), (4, 2), True)),
-        (100, 32, 26, ((128, 256, 128), (2, 1), True)),
-        (103, 16, 11, ((128, 256, 768), (2, 2), True)),
-        (107, 16, 6, ((128, 128, 256), (2, 4), True)),
-        (120, 3, 0, ((128, 128, 128), (1, 1), False)),
-        (120, 2, 0, ((128, 128, 256), (1, 1), False)),
-        (121, 3, 2, ((256, 128, 128), (1, 1), False)),
-    ],
-)
-def test_trtllm_cutlass_index(sm_version, count, index, expected):
-    assert outline(trtllm.decode("cutlass", index, sm_version, count)) == expected
-
-
-@pytest.mark.parametrize(
-    ("sm_version", "count", "index", "expected"),
-    [
-        (100, 32, 0, ((128, 128, 256), (2, 4), True)),
-        (100, 32, 3, ((128, 64, 128), (1, 4), False)),
-        (100, 32, 9, ((128, 64, 128), (4, 2), True)),
-        (103, 63, 62, ((128, 256, 768), (4, 1), True)),
         (120, 32, 0, ((32, 128, 128), (1, 1), False)),
         (120, 32, 1, ((128, 32, 128), (1, 1), False)),
     ],
@@ -66,9 +44,8 @@ def test_flashinfer_cutlass_index(sm_version, count, index, expected):
     assert outline(flashinfer.decode("cutlass", index, sm_version, count, index)) == expected
 
 
-@pytest.mark.parametrize("host", [trtllm, flashinfer])
-def test_each_cutlass_list_has_its_count_of_distinct_kernels(host):
-    for (_, count), listed in host.CUTLASS_LISTS.items():
+def test_each_cutlass_list_has_its_count_of_distinct_kernels():
+    for (_, count), listed in flashinfer.CUTLASS_LISTS.items():
         assert len(set(listed)) == len(listed) == count
 
 
@@ -76,15 +53,15 @@ def test_each_cutlass_list_has_its_count_of_distinct_kernels(host):
     ("index", "sm_version", "count"), [(0, 100, 33), (0, 110, 32), (32, 100, 32), (-1, 100, 32)]
 )
 def test_an_index_into_an_unknown_list_is_not_guessed(index, sm_version, count):
-    assert trtllm.decode("cutlass", index, sm_version, count) == UNKNOWN
+    assert trtllm.decode("cutlass", index) == UNKNOWN
     assert flashinfer.decode("cutlass", index, sm_version, count, 0) == UNKNOWN
 
 
 def test_opaque_and_simple_backends():
-    assert trtllm.decode("cublaslt", 7, 100, 8) == Geometry(list_position=7)
+    assert trtllm.decode("cublaslt", 7) == Geometry(list_position=7)
     assert flashinfer.decode("cudnn", (3, ((1, 2),)), 100, 9, 4) == Geometry(list_position=4)
-    assert trtllm.decode("cuda_core", 0, 100, 1).tensor_cores is False
-    assert trtllm.decode("marlin", 0, 90, 1) == UNKNOWN
+    assert trtllm.decode("cuda_core", 0).tensor_cores is False
+    assert trtllm.decode("marlin", 0) == UNKNOWN
 
 
 @given(tiles, clusters, st.booleans())
@@ -94,8 +71,6 @@ def test_cutedsl_tile_is_per_cta_and_swapping_transposes_it(tile, cluster, prefe
     assert outline(swapped) == ((tile[1], 128, 256), cluster[::-1], tile[0] == 256)
     assert (plain.swap_ab, swapped.swap_ab, plain.prefetch) == (False, True, prefetch)
     assert cutedsl((tile, cluster, False, prefetch, 1, True)) == plain
-    assert outline(trtllm.decode_grouped((tile, cluster))) == outline(plain)
-    assert trtllm.decode_grouped((tile, cluster, False)).raster_m is False
     tactic = (tile, cluster, True, prefetch, "sm100", None)
     assert outline(flashinfer.decode("cute-dsl", tactic, 100, 32, 0)) == outline(swapped)
 
@@ -109,7 +84,6 @@ def test_rubin_tiles(tile_m, instruction_m, rows, two_cta):
     expected = ((rows, 192, 256), (2, 2), two_cta)
     geometry = cutedsl(("base", *shapes, False, False, "clc_dynamic", "m", 4))
     assert (outline(geometry), geometry.split_k, geometry.persistent) == (expected, 4, False)
-    assert outline(trtllm.decode_grouped((*shapes, False, "cpasync"))) == expected
     tactic = ((tile_m, 192), (2, 2), False, False, "sm107", (instruction_m, 192, 128, 256, 0))
     assert outline(flashinfer.decode("cute-dsl", tactic, 107, 32, 0)) == expected
 
@@ -140,12 +114,8 @@ def test_flashinfer_kernel_types(kernel, extra, tile_k, split_k):
 
 def assert_sound(tactic):
     geometries = [
-        *(
-            trtllm.decode(b, tactic, 100, 32)
-            for b in ("cutlass", "cublaslt", "cutedsl", "cuda_core")
-        ),
+        *(trtllm.decode(b, tactic) for b in ("cutlass", "cublaslt", "cutedsl", "cuda_core")),
         *(flashinfer.decode(b, tactic, 100, 32, 0) for b in ("cutlass", "cute-dsl", "b12x")),
-        trtllm.decode_grouped(tactic),
     ]
     for geometry in geometries:
         assert all(value is None or isinstance(value, int) for value in astuple(geometry))

@@ -77,7 +77,7 @@ def _fill(draft: Path, args: Namespace) -> Report:
         plugin.uninstall()
     entries = dict(cache.cache)
     # The 1.2 line refuses a file that lacks a section for each rank.
-    for rank in range(1, args.tp):
+    for rank in range(1, max(args.tp, args.ep)):
         if f"rank_{rank}" in sections:  # Saving would overwrite what that rank tuned for itself.
             cache.load_cache(str(draft), rank)
             cache.cache = entries | cache.cache

@@ -9,7 +9,7 @@ from benchmarks.suites import hosts
 from tests.autotune_model.hosts.warm_up import ALL_BACKENDS, operands
 
 
-def test_the_plugin_searches_for_its_contestants_and_not_for_the_sweep(trtllm, gpu, caplog):
+def test_the_plugin_searches_in_its_own_runs_and_not_for_the_sweep(trtllm, gpu, caplog):
     runner = trtllm.ops.NVFP4GemmUnifiedRunner(0, torch.bfloat16, ALL_BACKENDS.split(","))
     op = "trtllm::nvfp4_gemm::gemm"
     host = LiveHost(trtllm.tuner, trtllm.autotuner.autotune, op, runner, runner.tuning_config)
@@ -19,6 +19,5 @@ def test_the_plugin_searches_for_its_contestants_and_not_for_the_sweep(trtllm, g
     _, swept = hosts.tune(host, layers, None)
 
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
-    # A first problem is the dearest, and the simulated tactics nearly tie at one token.
-    assert 0 < len(searched) < len(swept) / 3
+    assert not searched
     assert len(swept) == len(gpu.trtllm_tactics(1))

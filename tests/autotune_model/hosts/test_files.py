@@ -90,7 +90,7 @@ def test_one_ordinary_runs_log_teaches_the_next_warm_up(trtllm, gpu, caplog, tmp
 def test_a_log_line_as_it_may_be_saved(imported, content):
     _, [row] = imported(content, "--device", "B200")
     assert (row.problem, row.latency_us) == (Problem(16, 7168, 4096), pytest.approx(8.1))
-    assert (row.candidate.tactic, row.candidate.geometry.two_cta) == (("cutlass", 2), True)
+    assert row.candidate.tactic == ("cutlass", 2)
 
 
 def test_two_ranks_that_share_a_line_do_not_mix(imported):
@@ -157,7 +157,7 @@ def test_the_cache_script_fills_a_file_that_every_rank_hits(trtllm, gpu, model, 
     report = json_of("trtllm-cache", model, *flags)
     shapes = {(each["n"], each["k"]) for each in json_of("shapes", model, "--tp", 2)}
     assert report["entries"] == 3 * len(shapes)
-    assert sum(map(len, gpu.launched.values())) < report["entries"] * 161 / 4
+    assert len(gpu.compiled) < 120 / 2
     winners = trtllm_winners(trtllm.tuner)
     for rank in range(2):
         trtllm.tuner.profiling_cache.load_cache(path, rank)

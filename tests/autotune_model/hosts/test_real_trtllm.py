@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from autotune_model.hosts import trtllm_runners
 from autotune_model.hosts.plugin import install
-from autotune_model.hosts.trtllm import adapter
+from autotune_model.hosts.trtllm import adapter, runners
 from autotune_model.runners.check import matches_reference
 from autotune_model.runners.live_device import live_device
 from autotune_model.runners.nvfp4 import random_operands
@@ -45,8 +44,8 @@ def test_every_tactic_decodes(host, gemm):
         gemm()
     choices = [choice for (choice,) in capture]
     name, tactics = type(choices[0][0]).__name__, [tactic for _, tactic in choices]
-    candidates = trtllm_runners.candidates_of(name, tactics, live_device(0).sm_version, "")
-    assert [each.tactic for each in candidates if each.geometry == Geometry()] == []
+    candidates = runners.candidates_of(name, tactics, "")
+    assert {each.backend for each in candidates if each.geometry == Geometry()} <= {"cutlass"}
 
 
 @pytest.mark.gpu
@@ -54,7 +53,7 @@ def test_tuning_is_shortened_and_its_winner_is_right(host, gemm, caplog):
     install()
     with host.autotune():
         gemm()
-    assert "autotune-model tuned 4 problems" in caplog.text
+    assert "in 4 problems" in caplog.text
     assert "standing aside" not in caplog.text
     assert len(host.AutoTuner.get().profiling_cache.cache) == 4
     assert matches_reference(*gemm())

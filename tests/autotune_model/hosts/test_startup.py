@@ -20,18 +20,18 @@ from tensorrt_llm._torch import autotuner
 from tensorrt_llm._torch.custom_ops import torch_custom_ops as ops
 from simulated_gpu import SimulatedGpu
 
-def count_tactics_run(value):
+def count_launches(value):
     os.environ["TLLM_AUTOTUNE_MODEL"] = value
     autotuner.AutoTuner.get().clear_cache()
-    gpu.launched.clear()
-    shapes = (1, 1024), (4096, 1024), (16384,), (524288,), (1,)
+    gpu.launches = 0
+    shapes = (64, 1024), (4096, 1024), (16384,), (524288,), (1,)
     with autotuner.autotune():
         torch.ops.trtllm.nvfp4_gemm(*map(torch.empty, shapes), torch.bfloat16)
-    return len(gpu.launched[1, 4096, 2048])
+    return gpu.launches
 
 with SimulatedGpu().in_place_of_cuda() as gpu:
     ops.kernels = gpu
-    print([count_tactics_run(""), count_tactics_run("1")])
+    print([count_launches(""), count_launches("1")])
 """
 
 
@@ -70,8 +70,8 @@ def test_start_up_imports_one_module_of_ours_and_nothing_heavy(python):
 def test_a_worker_is_sped_up_only_when_the_variable_is_set(python):
     result = python(WORKER)
     off, on = json.loads(result.stdout)
-    assert on < off == 41, result.stderr
-    assert result.stderr.count("autotune-model tuned 1 problem") == 1
+    assert on < off / 2, result.stderr
+    assert result.stderr.count("in 7 problems") == 1
 
 
 def test_a_broken_install_does_not_stop_the_host_from_loading(python):

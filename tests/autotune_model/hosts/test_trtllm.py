@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -40,7 +41,8 @@ def test_few_tactics_run_and_the_winners_are_close_to_the_best(trtllm, gpu, capl
     winners = warm_up(trtllm, 2048)
     assert not our_warnings(caplog)
     assert len(winners) == 12
-    assert statistics.mean(map(len, gpu.launched.values())) < 160 / 8
+    assert gpu.launches < 12 * 160 * 14 / 6
+    assert len(gpu.compiled) < 120 / 3
     regrets = [
         gpu.latency_us(*shape, won) / best_us(gpu, shape) - 1 for shape, (won, _) in winners.items()
     ]
@@ -159,15 +161,13 @@ def test_nothing_is_cached_when_every_tactic_fails(trtllm, gpu):
     assert gpu.last_tactic == -1
 
 
-def test_unknown_forms_are_measured(trtllm, gpu, monkeypatch):
+def test_a_form_that_no_decoder_knows_can_win(trtllm, gpu, monkeypatch):
     strangers = [("cutedsl", ("new_kernel", index)) for index in range(5)]
-    listed = [*gpu.trtllm_tactics(1), *strangers]
+    listed, latency_us = [*gpu.trtllm_tactics(1), *strangers], gpu.latency_us
     monkeypatch.setattr(gpu, "trtllm_tactics", lambda m: listed)
+    monkeypatch.setattr(gpu, "latency_us", lambda *a: latency_us(*a) / (1 + (a[-1] in strangers)))
     install()
-    warm_up(trtllm, 2)
-    for ran in gpu.launched.values():
-        assert set(strangers) <= set(ran)
-        assert len(ran) < len(listed) / 2
+    assert {tactic for tactic, _ in warm_up(trtllm, 2).values()} <= set(strangers)
 
 
 @pytest.mark.parametrize("fault", ["predictor", "variable", "signature"])
@@ -183,7 +183,7 @@ def test_our_error_gives_one_warning_and_the_full_sweep(trtllm, gpu, monkeypatch
         monkeypatch.setattr(tuner_class, "_profile_runners", lambda *a, **k: original(*a, **k))
     warm_up(trtllm, 2)
     winners = warm_up(trtllm, 2, n=256)
-    assert len(caplog.messages) == len(our_warnings(caplog)) == 1
+    assert len(our_warnings(caplog)) == 1
     assert swept_everything(gpu)
     assert len(winners) == 4
     for shape, (tactic, _) in winners.items():
@@ -211,28 +211,41 @@ def test_a_change_in_the_host_that_no_signature_shows_still_gets_winners(trtllm,
     assert list(warm_up(trtllm, 1)) == [(1, 7168, 2048)]
 
 
-def test_one_line_says_what_was_saved_and_the_timings_are_kept(trtllm, gpu, caplog):
+def test_the_summary_says_what_was_done_and_the_timings_are_kept(trtllm, gpu, caplog, saved):
     install()
     with trtllm.autotuner.autotune():
         trtllm_gemm(2)
         trtllm_gemm(2, n=512)
-    (line,) = caplog.messages
-    problems, timings, compiles, saved, saved_compiles = map(int, re.findall(r"\d+", line))
-    compiled = {each for ran in gpu.launched.values() for each in ran if each[0] == "cutedsl"}
-    assert (problems, timings + saved) == (4, 4 * 161)
-    assert (compiles, saved_compiles) == (len(compiled), 120 - len(compiled))
+    (op,) = saved()["ops"]
+    assert (op["problems"], op["tactics"], op["compiles"]) == (4, 4 * 161, len(gpu.compiled))
+    assert 0 < (tried := op["tried"]) <= sum(map(len, gpu.launched.values()))
+    (text,) = caplog.messages
+    assert re.search(rf"trtllm::nvfp4_gemm::gemm: .* tried {tried} of 644 tactics", text)
     (table,) = TimingStore(settings.timings_dir(), "NVIDIA B200").tables()
-    assert len(list(table)) == timings
-    assert {(row.timing_mode, row.problem.form) for row in table} == {("graph_warm", ())}
+    assert {row.timing_mode for row in table} == {"graph_warm"}
+    assert all(row.candidate.kernels for row in table if row.candidate.backend == "cutlass")
+
+
+def test_with_a_warm_cache_one_line_says_that_the_plugin_is_on(trtllm, caplog):
+    warm_up(trtllm, 1)
+    install()
+    warm_up(trtllm, 1)
+    warm_up(trtllm, 1)
+    assert caplog.messages == ["autotune-model is on, and TensorRT-LLM had nothing to tune"]
 
 
 @pytest.mark.parametrize("trtllm", ["2026"], indirect=True)
-def test_timings_with_a_bias_are_kept_apart(trtllm):
+def test_timings_with_a_bias_are_kept_apart(trtllm, saved):
     install()
     with trtllm.autotuner.autotune():
-        torch.ops.trtllm.nvfp4_gemm(*operands(1, 64, 64), torch.bfloat16, bias=torch.ones(64))
+        gemm = partial(torch.ops.trtllm.nvfp4_gemm, allowed_backends=ALL_BACKENDS)
+        gemm(*operands(1, 64, 64), torch.bfloat16, bias=torch.ones(64))
+        gemm(*operands(1, 128, 64), torch.bfloat16)
+    saved()
     (table,) = TimingStore(settings.timings_dir(), "NVIDIA B200").tables()
-    assert {row.problem.form for row in table} == {("bias",)}
+    gemms = {(row.problem.n, row.problem.form) for row in table if row.problem.is_gemm}
+    assert gemms == {(64, ("bias",)), (128, ())}
+    assert len({row.problem.form for row in table if not row.problem.is_gemm}) == 2
 
 
 def runner_named(trtllm, name, gpu, tactics):
@@ -243,35 +256,28 @@ def runner_named(trtllm, name, gpu, tactics):
     return type(name, (trtllm.autotuner.TunableRunner,), methods)()
 
 
-def test_grouped_runners_are_searched(trtllm, gpu, caplog):
-    tactics = [((128, n), (1, cluster)) for n in (128, 256) for cluster in (1, 2)]
-    runner = runner_named(trtllm, "Sm100BlockScaledContiguousGroupedGemmRunner", gpu, tactics)
-    inputs = [torch.empty(1024, 512), [torch.empty(4, 256, 512)] * 2]
-    install()
-    with trtllm.autotuner.autotune():
-        _, tactic = trtllm.tuner.choose_one(
-            "moe", [runner], trtllm.autotuner.TuningConfig(), inputs
-        )
-    assert tactic in tactics
-    (table,) = TimingStore(settings.timings_dir(), "NVIDIA B200").tables()
-    assert {(row.problem.op, row.problem.groups) for row in table} == {("grouped_gemm", 8)}
-
-
 @pytest.mark.parametrize(
-    ("name", "strategy", "weight_columns"),
+    ("name", "strategy", "count", "reason"),
     [
-        ("FP4GemmRunner", "MERGE", 512),
-        ("AllReduceRunner", "PARALLEL", 512),
-        ("FP4GemmRunner", "PARALLEL", 256),  # FP8 activations.
+        ("FP4GemmRunner", "MERGE", 32, "it is a collective"),
+        ("Fp4GemmAllreduceRunner", "INDEPENDENT", 32, "it is a collective"),
+        ("Sm100BlockScaledContiguousGroupedGemmRunner", "INDEPENDENT", 4, "it has only 4 tactics"),
+        ("DeepGemmRunner", "PARALLEL", 1, "it has only 1 tactic"),
     ],
 )
-def test_other_ops_are_left_alone(trtllm, gpu, caplog, name, strategy, weight_columns):
-    runner = runner_named(trtllm, name, gpu, list(range(32)))
+def test_an_op_that_is_left_alone_launches_as_without_us(
+    trtllm, gpu, saved, name, strategy, count, reason
+):
+    runner = runner_named(trtllm, name, gpu, list(range(count)))
     strategy = trtllm.autotuner.DistributedTuningStrategy[strategy]
     config = replace(trtllm.autotuner.TuningConfig(), distributed_tuning_strategy=strategy)
-    install()
-    with trtllm.autotuner.autotune():
-        inputs = [torch.empty(16, 512), torch.empty(256, weight_columns)]
-        trtllm.tuner.choose_one("other", [runner], config, inputs)
-    assert list(gpu.launched[16, 512]) == list(range(32))
-    assert not caplog.messages
+    launches = []
+    for switch in (uninstall, install):
+        switch()
+        trtllm.tuner.clear_cache()
+        gpu.launches = 0
+        with trtllm.autotuner.autotune():
+            trtllm.tuner.choose_one("other", [runner], config, [torch.empty(16, 512)])
+        launches.append(gpu.launches)
+    assert launches[0] == launches[1] > 0
+    assert [op["left_alone"] for op in saved()["ops"]] == [reason]

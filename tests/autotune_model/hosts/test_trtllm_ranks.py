@@ -25,7 +25,7 @@ def all_gather(obj):
 def tune_together(trtllm, gpu, tmp_path):
     """Gives the winners that all ranks agree on, and what each rank ran, by shape."""
 
-    def run(prepare=lambda rank: None, **options):
+    def run(prepare=lambda rank: None, sizes=None, **options):
         def work(rank):
             os.environ["AUTOTUNE_MODEL_CACHE_DIR"] = str(tmp_path / f"rank{rank}")
             gpu.reseed(noise=0.02, seed=rank)
@@ -33,7 +33,7 @@ def tune_together(trtllm, gpu, tmp_path):
             prepare(rank)
             gpu.launched.clear()
             trtllm.tuner.setup_distributed_state(
-                SimpleNamespace(rank=rank, tp_rank=rank, tp_size=RANKS),
+                SimpleNamespace(rank=rank, **(sizes or {"tp_rank": rank, "tp_size": RANKS})),
                 SimpleNamespace(tp_cp_allgather=all_gather, barrier=dist.barrier),
             )
             with trtllm.autotuner.autotune():
@@ -62,9 +62,10 @@ def test_ranks_agree_under_noise_and_no_share_is_lost(tune_together, gpu, monkey
     assert winners[SHAPE][0] == listed[-1]
     for rank, by_shape in enumerate(launched):
         # Or it would compile another rank's winner during the first request.
-        assert all(tactic in by_shape[shape] for shape, (tactic, _) in winners.items())
+        compiled = [(shape, won) for shape, (won, _) in winners.items() if won[0] == "cutedsl"]
+        assert all(tactic in by_shape[shape] for shape, tactic in compiled)
         ran = set(by_shape[SHAPE])
-        assert 0 < len(ran) < len(listed) / RANKS / 2
+        assert 0 < sum(backend == "cutedsl" for backend, _ in ran) < 120 / RANKS / 2
         assert ran <= {*listed[rank::RANKS], listed[-1]}
 
 
@@ -91,6 +92,17 @@ def test_one_ranks_tactics_all_fail(tune_together, gpu):
 
     winners, _ = tune_together(prepare)
     assert winners[SHAPE][0] not in gpu.trtllm_tactics(8)[1::RANKS]
+
+
+def test_under_context_parallelism_alone_every_rank_has_run_the_winners(tune_together, gpu):
+    def prepare(rank):
+        if rank:  # They then have other winners than rank 0, until the merge.
+            gpu.reseed(noise=0.2, seed=rank)
+
+    winners, launched = tune_together(prepare, {"tp_rank": 0, "tp_size": 1, "cp_size": RANKS})
+    compiled = [(shape, won) for shape, (won, _) in winners.items() if won[0] == "cutedsl"]
+    assert compiled
+    assert all(won in by_shape[shape] for by_shape in launched for shape, won in compiled)
 
 
 def test_more_ranks_than_tactics(tune_together):
