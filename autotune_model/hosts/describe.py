@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from autotune_model.hosts.bench import COMPILE_S, SweepRun
-from autotune_model.hosts.shortener import FEW_TACTICS
+from autotune_model.hosts.stepping_aside import FEW_TACTICS
 from autotune_model.hosts.sweep import DEFAULT_TACTIC, Gemm, Sweep, as_key
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry

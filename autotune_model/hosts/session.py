@@ -61,10 +61,6 @@ class Session:
     def is_auditing(self) -> bool:
         return settings.host_switch() == AUDIT
 
-    @property
-    def has_searched(self) -> bool:
-        return bool(self._searches)
-
     def has_failed(self, op: str) -> bool:
         return op in self._failed or None in self._failed
 

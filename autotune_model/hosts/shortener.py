@@ -2,43 +2,21 @@
 
 import gc
 import importlib
-import re
 import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from autotune_model.hosts.answer import Answer
 from autotune_model.hosts.session import Session
+from autotune_model.hosts.stepping_aside import repays_loading, why_leave_alone
 
 if TYPE_CHECKING:
     from autotune_model.hosts.sweep import Sweep
     from autotune_model.hosts.sweep_search import SweepSearch
-
-# On an H100's host: what loading the search takes, and a host's least for one timing.
-LOADING_S, LEAST_TIMING_S = 0.1, 0.001
-USUAL_BUCKETS = 8
-TOLERATED_LOSS = 0.02  # Of the time that the host has spent so far.
-FEW_TACTICS = 4  # Ops that nest, or only trigger a compile, have no more.
-# Neither host marks a collective, whose ranks must launch the same tactics in the same order.
-_COLLECTIVE = re.compile(
-    r"all_?reduce|all_?gather|all_?to_?all|reduce_?scatter|a2a|mega_?moe|\.comm\.|\.moe_ep\.", re.I
-)
-
-
-class Answer(NamedTuple):
-    """For the host's own sweep. Tactics go by position, and one that is absent lost untimed."""
-
-    latencies_ms: Mapping[int, float]  # The winner's, and any that are larger.
-    errors: Mapping[int, Exception]
-
-    def report(self, position: int) -> float:
-        """What the host's timer would have done: a tactic that failed raises its error again."""
-        if position in self.errors:
-            raise self.errors[position]
-        return self.latencies_ms.get(position, float("inf"))
 
 
 class Shortener:
@@ -86,15 +64,10 @@ class Shortener:
     ) -> bool:
         """Whether a sweep of these is worth searching. It imports nothing heavy to find out."""
         self._has_swept[op] = True
-        reason = self._stepped_aside.get(op) or _why_leave_alone(op, runners, len(tactics))
-        sweep_s = (
-            len(tactics) * (LEAST_TIMING_S + delay_us / 1e6) * (USUAL_BUCKETS if has_buckets else 1)
-        )
-        may_compile = not all(isinstance(each, int) for each in tactics)
-        is_loaded = self.session.has_searched or "autotune_model.search" in sys.modules
-        if (
-            not (reason or is_loaded or may_compile)
-            and sweep_s + TOLERATED_LOSS * self._host_s < LOADING_S
+        reason = self._stepped_aside.get(op) or why_leave_alone(op, runners, len(tactics))
+        is_loaded = "autotune_model.search" in sys.modules
+        if not (
+            reason or is_loaded or repays_loading(tactics, delay_us, has_buckets, self._host_s)
         ):
             reason = "its sweep is over before our search has loaded"
         if reason:
@@ -134,12 +107,3 @@ class Shortener:
 def _preload() -> None:
     with suppress(Exception):  # Whoever needs it meets the error.
         importlib.import_module("autotune_model.search")
-
-
-def _why_leave_alone(op: str, runners: Sequence[object], tactics: int) -> str | None:
-    names = [op, *(f"{type(each).__module__}.{type(each).__qualname__}" for each in runners)]
-    if any(map(_COLLECTIVE.search, names)):
-        return "it is a collective"
-    if tactics <= FEW_TACTICS:
-        return f"it has only {tactics} tactic{'s' * (tactics != 1)}"
-    return None

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune_model.hosts import describe, devices
+from autotune_model.hosts.answer import Answer
 from autotune_model.hosts.audit import audit
 from autotune_model.hosts.bench import Compiles, HostBench, ShortBench, StepAsideError, SweepRun
 from autotune_model.hosts.cycles import Cycles
 from autotune_model.hosts.launcher import Launcher, ShortTimer
 from autotune_model.hosts.ranks import Ranks
 from autotune_model.hosts.session import Learnt, Session, effort_named
-from autotune_model.hosts.shortener import LEAST_TIMING_S, Answer
+from autotune_model.hosts.stepping_aside import LEAST_TIMING_S
 from autotune_model.hosts.sweep import Sweep
 from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate

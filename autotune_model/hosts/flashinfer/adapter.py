@@ -12,9 +12,10 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from autotune_model.hosts.answer import Answer
 from autotune_model.hosts.patching import misfit_methods, shadowed
 from autotune_model.hosts.ranks import all_gathered
-from autotune_model.hosts.shortener import Answer, Shortener
+from autotune_model.hosts.shortener import Shortener
 
 if TYPE_CHECKING:
     from autotune_model.hosts.sweep import Entry, Sweep

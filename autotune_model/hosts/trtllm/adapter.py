@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from autotune_model.hosts.answer import Answer
 from autotune_model.hosts.patching import misfit_methods, shadowed
-from autotune_model.hosts.shortener import Answer, Shortener
+from autotune_model.hosts.shortener import Shortener
 
 if TYPE_CHECKING:
     from autotune_model.hosts.sweep import Sweep
