@@ -14,7 +14,8 @@ from autotune_model.models.originals import shallow_copy
 from autotune_model.ops.runtime import tuning_max_tokens
 from autotune_model.runners import nvfp4
 
-# Above this, eager kernels lose more on strided inputs than the one GEMM gains.
+# Above this, eager kernels lose more on strided inputs than the one GEMM gains. On an H200, a
+# Llama 8B layer is 13% quicker joined at one token, level at 1,024, and 5% slower at 2,048.
 MAX_EAGER_TOKENS = 1024
 FEATURE_MULTIPLE = 8  # Keeps each layer's weight and output on a 16-byte boundary.
 
