@@ -18,7 +18,7 @@ from autotune_model.runners.nvfp4 import Operands, dequantize, scale_bytes
 
 SEGMENT_COLUMNS = 512
 PROJECTIONS = 8
-SLAB_ELEMENTS = 1 << 24  # Converted to float64 at a time.
+SLAB_ELEMENTS = 1 << 23  # Converted to float64 at a time.
 
 # Tensor cores truncate as they sum in fp32: an error that grows with K, relative to the result,
 # and one relative to the terms, which is what remains when they cancel.
@@ -100,7 +100,8 @@ def _decoded_slabs(matrix: Tensor, scales: Tensor | None) -> Iterator[tuple[int,
             slab = values[first : first + step]
             if scales is not None:
                 span = slice(scale_bytes(first, k), scale_bytes(first + step, k))
-                slab = dequantize(slab, scales.view(-1, scale_bytes(rows, k))[entry, span])
+                slab_scales = scales.view(-1, scale_bytes(rows, k))[entry, span]
+                slab = dequantize(slab, slab_scales, torch.half)
             yield entry, first, slab.double()
 
 

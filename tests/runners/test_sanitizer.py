@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -45,8 +46,16 @@ def test_the_sanitizer_finds_nothing(tool, dtype):
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[:2000]
     assert "launched every kernel" in result.stdout
+
+
+@contextmanager
+def named(*launch):
+    """A fault ends the process, so the last line printed names its launch."""
+    print(*launch, flush=True)
+    yield
+    torch.cuda.synchronize()
 
 
 def on_gpu(operands):
@@ -60,10 +69,12 @@ def launch_every_kernel(dtype):
         operands, out = on_gpu(nvfp4.random_operands(problem, "cpu")), empty_output(problem, "cuda")
         for candidate in runner.candidates(problem, device):
             if candidate.geometry.split_k in (1, 3):
-                runner.bind(problem, device, candidate.tactic)(*operands, out)
+                with named(problem, candidate.tactic):
+                    runner.bind(problem, device, candidate.tactic)(*operands, out)
         act, weight, act_sf, weight_scale, alpha, _ = operands
         if act_sf is None:
-            fp8.gemm_on_gpu(act, weight[:128], weight_scale, alpha[:1], None)
+            with named(problem, "FP8"):
+                fp8.gemm_on_gpu(act, weight[:128], weight_scale, alpha[:1], None)
         else:
             x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16, device="cuda")
             bind_decode(device, "bfloat16", problem.k)(act, act_sf, 0, problem.m, x)
@@ -84,7 +95,10 @@ def launch_grouped_with_bad_offsets(runner, device, problem):
         operands.tokens[:2] = torch.tensor([-1, 2**31 - 1])
     tensors = on_gpu(operands)
     for candidate in runner.candidates(problem, device):
-        runner.bind(problem, device, candidate.tactic)(*tensors, *empty_outputs(problem, "cuda"))
+        with named(problem, candidate.tactic):
+            runner.bind(problem, device, candidate.tactic)(
+                *tensors, *empty_outputs(problem, "cuda")
+            )
 
 
 if __name__ == "__main__":
