@@ -75,8 +75,8 @@ class ShortTimer:
         if self._queued:
             return self._queued.time_us(groups, expected_us)
         assert self._graphs
-        sample = self._graphs.batch_sampler(groups)
-        return sample() if sum(first := sample()) < SHORT_GRAPH_US else first
+        sample = self._graphs.batch_sampler([[timing.idle], *groups])  # The first runs 4 us long.
+        return (sample() if sum(first := sample()) < SHORT_GRAPH_US else first)[1:]
 
 
 def _median(samples: Sequence[float]) -> float:

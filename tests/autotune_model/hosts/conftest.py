@@ -1,6 +1,6 @@
+import importlib.util
 import json
 import os
-import warnings
 from unittest import mock
 
 import pytest
@@ -8,6 +8,7 @@ import pytest
 from autotune_model.hosts import plugin
 from autotune_model.tactics import settings
 from benchmarks.stand_in import LINES, trtllm_stand_in
+from benchmarks.stand_in.flashinfer_on_cpu import flashinfer_on_cpu
 from benchmarks.stand_in.simulated_gpu import SimulatedGpu
 
 
@@ -45,18 +46,9 @@ def trtllm(request, gpu):
         yield host
 
 
-@pytest.fixture(scope="session")
-def module(tmp_path_factory):
-    home = {"FLASHINFER_WORKSPACE_BASE": str(tmp_path_factory.mktemp("flashinfer"))}
-    with mock.patch.dict(os.environ, home), warnings.catch_warnings(record=True):
-        return pytest.importorskip("flashinfer.autotuner", reason="it needs Python 3.11 or later")
-
-
 @pytest.fixture
-def host(module, gpu, monkeypatch):
-    """Only what would launch a kernel of FlashInfer's own is replaced."""
-    for name in ("delay_kernel", "get_trtllm_utils_module", "profile_graph_pool"):
-        monkeypatch.setattr(module.autotuner, name, lambda *_: None, raising=False)
-    monkeypatch.setenv("FLASHINFER_AUTOTUNE_TIMER", "cuda_event")
-    monkeypatch.setattr(module.AutoTuner, "_instance", None)
-    return module
+def host(gpu):
+    if importlib.util.find_spec("flashinfer") is None:
+        pytest.skip("FlashInfer needs Python 3.11 or later")
+    with flashinfer_on_cpu() as module:
+        yield module

@@ -15,6 +15,8 @@ from autotune_model.hosts.plugin import install, uninstall
 from autotune_model.measure.replay import Recording
 from autotune_model.tactics import settings
 from autotune_model.tactics.kernel_launch import KernelLaunch
+from benchmarks.stand_in.flashinfer_on_cpu import bucketed
+from benchmarks.suites import products
 from tests.command_line import text_of
 
 SWEEP = Path(__file__).parents[3] / "benchmarks/data/h100-fused-moe.parquet"
@@ -37,8 +39,7 @@ class Op:
         self.latencies_us, self.kernels = map(dict, experts)
         self.tactics, self.prepared = sorted(self.kernels), []
         self.before_launch = lambda tokens, tactic: 1.0  # Gives a factor on its latency.
-        spec = host.DynamicTensorSpec((0,), (0,), BUCKETS, lambda m: 1 << m.bit_length() - 1)
-        self.config = host.TuningConfig(dynamic_tensor_specs=(spec,), **options)
+        self.config = bucketed(host, BUCKETS, **options)
         op = self
 
         class Runner(host.TunableRunner):
@@ -217,3 +218,12 @@ def test_an_audit_serves_the_sweeps_pick_and_reports_ours(op, saved, tmp_path):
     text_of("report", path, "--output", tmp_path / "audit.html")
     assert "unheard_of" in (tmp_path / "audit.html").read_text()
     assert json.loads(path.read_text())["rank"] == 0
+
+
+def test_a_product_of_two_kernels_costs_no_more_than_their_sum(host, gpu):
+    rows = products.compare(host, gpu, *products.recorded_layers()[0])
+    ours = [row for row in rows if row["search"] == "autotune-model"]
+    assert (
+        statistics.mean(row["timed"] for row in ours) < ours[0]["a_plus_b"] < ours[0]["tactics"] / 5
+    )
+    assert statistics.mean(row["regret"] for row in ours) < 0.01

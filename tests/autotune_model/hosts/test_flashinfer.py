@@ -14,6 +14,7 @@ from autotune_model.cost_models.tables import read_table
 from autotune_model.hosts.flashinfer import adapter
 from autotune_model.hosts.plugin import install
 from autotune_model.measure.replay import Recording
+from benchmarks.stand_in.flashinfer_on_cpu import bucketed
 from benchmarks.stand_in.simulated_gpu import CUTEDSL_TACTICS, RecordedRunner
 from tests.autotune_model.hosts.warm_up import on_ranks, operands
 
@@ -21,17 +22,12 @@ SWEEP = Path(__file__).parents[3] / "benchmarks/data/h100.parquet"
 N, K = 7168, 2048
 
 
-def config_for(host, buckets):
-    spec = host.DynamicTensorSpec((0,), (0,), buckets, lambda m: 1 << m.bit_length() - 1)
-    return host.TuningConfig(dynamic_tensor_specs=(spec,), use_cuda_graph=True)
-
-
 class MmFp4:
     """Calls the tuner as ``mm_fp4`` does, with two runners named and behaving like its own."""
 
     def __init__(self, host, gpu, op="fp4_gemm"):
         self.host, self.op, self.compiled = host, op, set()
-        self.config = config_for(host, (16, 128, 1024))
+        self.config = bucketed(host, (16, 128, 1024), use_cuda_graph=True)
         self.cutlass_count, self.shortlists = 32, []
         call = self
 
@@ -91,7 +87,7 @@ def test_recorded_sweep_takes_few_timings_for_nearly_the_best(host, gpu, caplog)
     runner = type("Recorded", (RecordedRunner, host.TunableRunner), {})(recording, "bfloat16", gpu)
     first = next(each for each in recording.problems() if each.dtype == "bfloat16")
     buckets = tuple(1 << power for power in range(13))
-    config, tuner = config_for(host, buckets), host.AutoTuner.get()
+    config, tuner = bucketed(host, buckets, use_cuda_graph=True), host.AutoTuner.get()
     install()
     with host.autotune():
         tuner.choose_one("fp4_gemm", [runner], config, operands(4096, first.n, first.k))
