@@ -32,14 +32,15 @@ class ShortTimer:
     """Times a batch in a host's mode. It serves one op, and holds memory until it is closed."""
 
     def __init__(self, host: HostTimer) -> None:
-        self._host = host
+        # Not the timer itself, which holds the first bucket's inputs.
+        self._is_graph, self._is_cold, self._repeats = host.is_graph, host.is_cold, host.repeats
         self._queued = None if host.is_graph else timing.QueuedTimer(host.is_cold)
         self._graphs = timing.Timer(host.mode) if host.is_graph else None
         self._events_us: float | None = None
 
     def cost_us(self, latency_us: Any, launches: Any) -> Any:
         """Of arrays."""
-        each_us = latency_us + EVICTION_US * self._host.is_cold
+        each_us = latency_us + EVICTION_US * self._is_cold
         if self._queued:
             return each_us.clip(self._queued.launch_us) * launches + NODE_US
         return (2 * each_us + timing.FIRST_LAUNCH_US) * (launches + 0.5) + NODE_US
@@ -48,7 +49,7 @@ class ShortTimer:
         self, launches: Sequence[Sequence[timing.Call]], expected_us: Sequence[float]
     ) -> list[float]:
         """Of one launch of each, or nan."""
-        if self._host.is_cold:  # Each launch is a sample of its own, after an eviction.
+        if self._is_cold:  # Each launch is a sample of its own, after an eviction.
             pairs = zip(launches, expected_us, strict=True)
             groups, group_us = zip(*(([it], us) for each, us in pairs for it in each), strict=True)
             samples = iter(self._groups_us(groups, group_us))
@@ -60,13 +61,13 @@ class ShortTimer:
         totals = [len(each) * us for each, us in zip(launches, expected_us, strict=True)]
         # Or a tactic would gain by being timed over more launches.
         return [
-            max(us - self._events_us * (1 - len(each) / self._host.repeats), us / 2) / len(each)
+            max(us - self._events_us * (1 - len(each) / self._repeats), us / 2) / len(each)
             for each, us in zip(launches, self._groups_us(launches, totals), strict=True)
         ]
 
     def close(self) -> None:
         self._queued = self._graphs = None
-        if self._host.is_graph or self._host.is_cold:
+        if self._is_graph or self._is_cold:
             torch.cuda.empty_cache()
 
     def _groups_us(
@@ -162,7 +163,7 @@ class Launcher:
         try:
             return 1e3 * self._sweep.timer.time_ms(self._sweep.entries[position])
         except Exception as error:
-            self.errors[position] = error
+            self.errors[position] = error.with_traceback(None)  # Its frames hold the inputs.
             # As both hosts do, so that a pending CUDA error is not blamed on the next tactic.
             with suppress(Exception):
                 torch.cuda.synchronize()
@@ -179,7 +180,7 @@ class Launcher:
             try:
                 self._call(position, copy)
             except Exception as error:  # Each library has its own classes.
-                self.errors[position] = error
+                self.errors[position] = error.with_traceback(None)
 
     def _call(self, position: int, copy: int) -> None:
         self._launches += 1

@@ -1,15 +1,14 @@
-"""What the plugin itself costs: at start-up, for each problem tuned, and at inference (no GPU).
+"""What the plugin costs at start-up, on an op too small to search, and at inference (no GPU).
 
-It runs in the TensorRT-LLM stand-in, over simulated Blackwell tactics that take no time to time.
+It runs in the TensorRT-LLM stand-in, on a GPU that takes no time.
 """
 
-import itertools
 import logging
+import os
 import re
 import statistics
 import subprocess
 import sys
-import time
 import timeit
 from unittest import mock
 
@@ -22,21 +21,24 @@ from benchmarks.stand_in.operands import operands
 from benchmarks.stand_in.simulated_gpu import SimulatedGpu
 
 OP = "trtllm::nvfp4_gemm::gemm"
-SHAPES = ((7168, 2048), (2112, 7168), (4608, 7168), (7168, 2304))  # Of DeepSeek-V3 under TP 8.
-BUCKETS = 13
+SHAPE = (7168, 2048)
 
-RUBIN_TACTICS = [
-    ("cutedsl", ("base", (rows, n, 256), (mma_rows, n, 128), *rest, "m", split_k))
-    for (rows, mma_rows), n, *rest, split_k in itertools.product(
-        ((128, 128), (256, 256), (256, 128), (512, 256)),
-        (64, 128, 192, 256),
-        ((2, 1), (2, 2), (4, 2), (2, 4)),
-        (False,),
-        (False, True),
-        ("static", "clc_dynamic"),
-        (1, 2, 4, 8),
-    )
-]
+# The host's tuning of one small op in a new process, where the GPU costs nothing.
+SMALL_OP = """
+import sys, time, torch
+from benchmarks.stand_in import trtllm_stand_in
+with trtllm_stand_in("2026") as host:
+    class Runner(host.autotuner.TunableRunner):
+        def get_valid_tactics(self, inputs, profile): return list(range(int(sys.argv[1])))
+        def forward(self, inputs, tactic=-1): pass
+    torch.cuda.get_device_name, torch.cuda.get_device_capability = str, lambda *_: (9, 0)
+    host.autotuner.AutoTuner._timed_pass = lambda *_: 0.01
+    tuner, inputs = host.autotuner.AutoTuner.get(), [torch.empty(8, 8)]
+    began_s = time.perf_counter()
+    with host.autotuner.autotune():
+        tuner.choose_one("small", [Runner()], host.autotuner.TuningConfig(), inputs)
+    print(1e3 * (time.perf_counter() - began_s))
+"""
 
 
 def add_arguments(parser):
@@ -46,12 +48,20 @@ def add_arguments(parser):
 def run(args):
     logging.getLogger("autotune_model.hosts").setLevel("WARNING")
     summary = {"start_up_ms": _start_up_ms()}
-    with SimulatedGpu().in_place_of_cuda() as gpu, trtllm_stand_in("2026") as host:
-        blackwell = gpu.trtllm_tactics(16)
-        rubin = [*blackwell[:40], *RUBIN_TACTICS]
-        rows = [_tuning(host, gpu, tactics) for tactics in (blackwell, rubin)]
+    with SimulatedGpu().in_place_of_cuda(), trtllm_stand_in("2026") as host:
         summary["choose_one_us"] = _inference_us(host)
-    return rows, summary | {"tuning": rows}
+    rows = [
+        {"tactics": count, "added_ms": _small_op_ms(count, "1") - _small_op_ms(count, "0")}
+        for count in (2, 32)
+    ]
+    return rows, summary | {"small_ops": rows}
+
+
+def _small_op_ms(tactics, switch):
+    with empty_caches(), mock.patch.dict(os.environ, TLLM_AUTOTUNE_MODEL=switch):
+        command = [sys.executable, "-c", SMALL_OP, str(tactics)]
+        runs = [subprocess.run(command, capture_output=True, check=True) for _ in range(5)]
+    return statistics.median(float(each.stdout) for each in runs)
 
 
 def _start_up_ms():
@@ -62,46 +72,8 @@ def _start_up_ms():
     return statistics.median(int(pattern.search(report)[1]) for report in reports) / 1e3
 
 
-def _tuning(host, gpu, tactics):
-    """The time of a warm-up, less the time inside the host's timer."""
-    tuner, runner, in_timer_s = host.autotuner.AutoTuner.get(), _runner(host), []
-
-    def time_ms(self, runner, inputs, tactic, tuning_config, use_cuda_graph=False):
-        started_s = time.process_time()
-        (m, half_k), n = inputs[0].shape, len(inputs[1])
-        latency_us = gpu.latency_us(m, n, 2 * half_k, tactic)
-        in_timer_s.append(time.process_time() - started_s)
-        return latency_us / 1e3
-
-    each_s = []
-    with (
-        empty_caches(),
-        mock.patch.object(type(tuner), "_profile_single_kernel", time_ms),
-        mock.patch.multiple(
-            type(runner),
-            get_valid_tactics=lambda *_: tactics,
-            should_profile_tactic_in_subprocess=lambda *_: False,
-        ),
-    ):
-        autotune_model.install()
-        with host.autotuner.autotune():
-            for (n, k), power in itertools.product(SHAPES, range(BUCKETS)):
-                inputs = operands(1 << power, n, k)
-                profile = host.autotuner.OptimizationProfile([each.shape for each in inputs])
-                started_s, timings = time.process_time(), len(in_timer_s)
-                tuner._profile_runners(OP, [runner], inputs, profile, runner.tuning_config)
-                each_s.append(time.process_time() - started_s - sum(in_timer_s[timings:]))
-        autotune_model.uninstall()
-    return {
-        "tactics": len(tactics),
-        "timings_a_problem": len(in_timer_s) / len(each_s),
-        "first_problem_ms": 1e3 * each_s[0],
-        "later_problem_ms": 1e3 * statistics.mean(each_s[1:]),
-    }
-
-
 def _inference_us(host):
-    tuner, runner, inputs = host.autotuner.AutoTuner.get(), _runner(host), operands(16, *SHAPES[0])
+    tuner, runner, inputs = host.autotuner.AutoTuner.get(), _runner(host), operands(16, *SHAPE)
     best_us = {}
     for name, switch in [("on", autotune_model.install), ("off", autotune_model.uninstall)] * 10:
         switch()

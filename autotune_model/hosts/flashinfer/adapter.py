@@ -24,6 +24,7 @@ COMPILE_WORKERS = 4  # The default size of its CuTe DSL pools.
 
 _METHODS = {
     "choose_one": ("custom_op", "runners", "tuning_config", "inputs"),
+    "_prepare_input_tensors": ("profile", "inputs"),
     "_prepare_input_tensors_with_batches": ("inputs", "tuning_config"),
     "_profile_single_kernel": (
         *("runner", "inputs", "tactic", "tuning_config", "input_tensor_batches"),
@@ -56,6 +57,7 @@ def hooks(module: ModuleType, tuner: Any, shortener: Shortener) -> Iterator[None
             stack.enter_context(
                 shadowed(
                     tuner,
+                    _prepare_input_tensors=call.prepare_inputs,
                     _prepare_input_tensors_with_batches=call.prepare_batches,
                     _profile_single_kernel=call.report,
                 )
@@ -87,10 +89,13 @@ class _Call:
         self._is_busy = False
         self._start_bucket(None, None, None)
 
-    def prepare_batches(self, inputs: Any, tuning_config: Any, *args: Any, **kwargs: Any) -> Any:
-        """The host's last step before it lists tactics, with the settings that it will time by."""
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         if not self._is_busy:
             self._start_bucket(None, None, None)  # The last bucket's tensors go first.
+        return self._host["_prepare_input_tensors"](*args, **kwargs)
+
+    def prepare_batches(self, inputs: Any, tuning_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """The host's last step before it lists tactics, with the settings that it will time by."""
         batches = self._host["_prepare_input_tensors_with_batches"](
             inputs, tuning_config, *args, **kwargs
         )

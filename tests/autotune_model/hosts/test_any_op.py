@@ -1,9 +1,11 @@
 """Ops that the plugin has never heard of, under FlashInfer's real tuner, on recorded timings."""
 
+import gc
 import itertools
 import json
 import logging
 import statistics
+import weakref
 from pathlib import Path
 
 import pytest
@@ -227,3 +229,18 @@ def test_a_product_of_two_kernels_costs_no_more_than_their_sum(host, gpu):
         statistics.mean(row["timed"] for row in ours) < ours[0]["a_plus_b"] < ours[0]["tactics"] / 5
     )
     assert statistics.mean(row["regret"] for row in ours) < 0.01
+
+
+def test_a_buckets_inputs_are_let_go_before_the_next_are_made(host, gpu, experts):
+    made, alive = [], []
+
+    def make(shape, dtype, device):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref(tensor := torch.empty(shape)))
+        return tensor
+
+    op, gpu.failing = Op(host, gpu, experts, tensor_initializers=((0, make),)), {3}
+    install()
+    op.tune()
+    assert alive == [0] * len(BUCKETS)
+    assert gc.isenabled()
