@@ -3,26 +3,25 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Bools, Floats
-from autotune_model.cost_models.gemm import roofline
+from autotune_model.cost_models.gemm.parameters import named_geometry
 from autotune_model.cost_models.general.model import GeneralModel
 from autotune_model.cost_models.learning.belief import T_90_PERCENT, Belief
-from autotune_model.cost_models.learning.posterior import Posterior
-from autotune_model.cost_models.learning.table_sources import Source, TableSources
+from autotune_model.cost_models.learning.constants import Constants, shipped_constants
+from autotune_model.cost_models.learning.table_sources import Provenance, TableSources
 from autotune_model.tactics.candidate import Candidate, TimingMode
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem
 
-if TYPE_CHECKING:  # pyarrow takes longer to import than many ops take to tune.
+if TYPE_CHECKING:  # These take longer to import than many ops take to tune.
+    from autotune_model.cost_models.gemm.posterior import Posterior
     from autotune_model.cost_models.tables import Table
-
-# "measured": this very tactic was timed on this problem. "timings": others of its family were.
-Provenance = Literal["measured", "timings"] | Source
+    from autotune_model.cost_models.timing_store import TimingStore
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,9 @@ def interval_us(latency_us: float, uncertainty: float) -> tuple[float, float]:
 def has_roofline(problem: Problem, candidates: Sequence[Candidate]) -> bool:
     """Otherwise the problem is the general model's."""
     return problem.is_gemm and any(
-        each.geometry.tile_n is not None or each.geometry.list_position is not None
+        each.geometry.tile_n is not None
+        or each.geometry.list_position is not None
+        or "tile_n" in named_geometry(each)
         for each in candidates
     )
 
@@ -55,40 +56,42 @@ class Predictor:
     """For one GPU and timing mode. It fits tables when first asked, and is not thread-safe."""
 
     def __init__(
-        self, device: Device, tables: Sequence["Table"] = (), timing_mode: TimingMode = "graph_cold"
+        self,
+        device: Device,
+        tables: Sequence["Table"] = (),
+        timing_mode: TimingMode = "graph_cold",
+        constants: Constants | None = None,
     ) -> None:
         self.device = device
         self.timing_mode = timing_mode
+        self._constants = constants
         self._tables = tuple(tables)
         self._posteriors: dict[tuple[str, str], Posterior] = {}
         self.general = GeneralModel(self._stored)
+
+    @classmethod
+    def with_tables(
+        cls, device: Device, timing_mode: TimingMode, store: "TimingStore | None" = None
+    ) -> "Predictor":
+        """From the shipped tables, and from what earlier warm-ups left in ``store``."""
+        from autotune_model.cost_models.tables import shipped_tables
+
+        stored = store.tables() if store else []
+        return cls(device, [*shipped_tables(device.name), *stored], timing_mode)
 
     def predict(self, problem: Problem, candidates: Sequence[Candidate]) -> list[Prediction]:
         if not candidates:
             return []
         if not problem.is_gemm:
             return self._general_predictions(problem, candidates)
-        belief, posterior = self.belief(problem, candidates), self._posterior(problem)
-        rows = belief.expectations
-        _, shares = roofline.log_latency(rows.costs_us, belief.log_factors[rows.family])
-        is_measured, has_timings = posterior.was_timed(rows)
-
-        def provenance(index: int) -> Provenance:
-            if is_measured[index]:
-                return "measured"
-            source = posterior.prior.families[rows.family[index]].source
-            return "timings" if source == "roofline" and has_timings[index] else source
-
-        columns = zip(
+        belief, posterior = self.belief(problem, candidates), self.posterior(problem)
+        columns = (
             np.exp(belief.mean).tolist(),
             belief.initial_uncertainty.tolist(),
-            shares.argmax(axis=1),
-            strict=True,
+            posterior.provenances(belief.expectations),
+            posterior.limits(belief.expectations),
         )
-        return [
-            Prediction(latency_us, uncertainty, provenance(index), roofline.COSTS[limit])
-            for index, (latency_us, uncertainty, limit) in enumerate(columns)
-        ]
+        return list(map(Prediction, *columns))
 
     def rank(self, problem: Problem, candidates: Sequence[Candidate]) -> list[Candidate]:
         """The safest bet first. Equal predictions keep their order."""
@@ -109,16 +112,16 @@ class Predictor:
 
     def belief(self, problem: Problem, candidates: Sequence[Candidate]) -> Belief:
         """The joint prediction for one or more rivals. Its timings are kept only by ``learn``."""
-        return self._posterior(problem).belief([problem], candidates)
+        return self.posterior(problem).belief([problem], candidates)
 
     def compare(self, problems: Sequence[Problem], candidates: Sequence[Candidate]) -> Floats:
         """Cautious log latencies, [problem, candidate], for nearby token counts of one layer."""
-        belief = self._posterior(problems[0]).belief(problems, candidates)
+        belief = self.posterior(problems[0]).belief(problems, candidates)
         return belief.cautious_mean.reshape(len(problems), -1)
 
     def learn(self, problem: Problem, belief: Belief, is_sound: Bools) -> None:
         """Keep the timings that ``belief`` has had, of the candidates that proved sound."""
-        self._posterior(problem).learn(belief, is_sound)
+        self.posterior(problem).learn(problem, belief, is_sound)
 
     def _general_predictions(
         self, problem: Problem, candidates: Sequence[Candidate]
@@ -139,9 +142,12 @@ class Predictor:
         here = (self.device.name, self.timing_mode)
         return sorted(rows, key=lambda each: (each.device_name, each.timing_mode) == here)
 
-    def _posterior(self, problem: Problem) -> Posterior:
+    def posterior(self, problem: Problem) -> "Posterior":
         key = (problem.op, problem.dtype)
         if key not in self._posteriors:
+            from autotune_model.cost_models.gemm.posterior import Posterior
+
+            constants = self._constants or shipped_constants()
             sources = TableSources(self._tables, self.device, self.timing_mode, like=problem)
-            self._posteriors[key] = Posterior(self.device, sources)
+            self._posteriors[key] = Posterior(self.device, sources, problem, constants)
         return self._posteriors[key]

@@ -28,6 +28,7 @@ class Geometry:
     predecode_weight: bool | None = None
     list_position: int | None = None  # Rank in the library's own heuristic order.
     resident_ctas: int | None = None  # How many fit on an SM at once.
+    stream_k: bool | None = None  # A last wave that would leave most SMs idle is split along K.
 
 
 def swapped(geometry: Geometry, swap_ab: bool) -> Geometry:

@@ -91,15 +91,15 @@ class Session:
 
         self._device_name = device.name
         if (key := (device, mode, effort, reads_tables)) not in self._searches:
-            tables: list[Any] = []
             if reads_tables:
-                from autotune_model.cost_models.tables import shipped_tables
                 from autotune_model.cost_models.timing_store import TimingStore
 
                 self.wait()
-                stored = TimingStore(settings.timings_dir(), device.name).tables()
-                tables = [*shipped_tables(device.name), *stored]
-            self._searches[key] = Search(Predictor(device, tables, mode), effort)
+                store = TimingStore(settings.timings_dir(), device.name)
+                predictor = Predictor.with_tables(device, mode, store)
+            else:
+                predictor = Predictor(device, (), mode)
+            self._searches[key] = Search(predictor, effort)
         return self._searches[key]
 
     def finish(self) -> None:

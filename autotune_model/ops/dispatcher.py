@@ -8,7 +8,6 @@ from functools import cached_property
 import torch
 
 from autotune_model.cost_models.predictor import Predictor
-from autotune_model.cost_models.tables import shipped_tables
 from autotune_model.runners import first_use
 from autotune_model.runners.base import AnyLaunch, UnsupportedError
 from autotune_model.runners.live_device import live_device
@@ -72,8 +71,7 @@ class Dispatcher:
     @cached_property
     def _predictor(self) -> Predictor:
         # It learns nothing from this machine, so every process with these winners chooses alike.
-        device = self.device
-        return Predictor(device, shipped_tables(device.name), self.store.setup.timing_mode)
+        return Predictor.with_tables(self.device, self.store.setup.timing_mode)
 
     def _preferences(
         self, problem: Problem, winners: Mapping[int, Winner], is_capturing: bool

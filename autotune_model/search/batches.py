@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats
-from autotune_model.cost_models.general.belief import LEAST_NOISE_SD, WalkBelief
+from autotune_model.cost_models.general.belief import LEAST_NOISE_SD, SLOW_OUTLIER, WalkBelief
+from autotune_model.search.large_space import SpaceExplorer
 from autotune_model.search.trial import Request, Trial
 
 REFERENCE_US = 300.0
@@ -16,6 +17,7 @@ MAX_LAUNCHES = 16
 MAX_BATCH, MAX_RIVALS = 12, 32
 MAX_REQUESTS_OF_ONE_TACTIC = 4
 MAX_FIRST_SWEEP = 128  # Tactics. A layer's first bucket is its cheapest, and shows them all.
+LARGE_SPACE = 512
 ANCHOR_TIMINGS = 3  # They show how noisy the timer is here.
 SECOND_CHANCE = math.log(3.5)  # A first timing may have been disturbed by up to this.
 
@@ -30,9 +32,12 @@ class BatchPlanner:
         self._bench = trial.batch_bench
         self._requests = np.zeros(len(trial.candidates))
         self._openings = [self._anchor, self._first_sweep, self._second_sweep]
+        belief, self._explorer = trial.belief, None
+        if len(trial.candidates) > LARGE_SPACE and not (belief.is_informed or belief.is_sum):
+            self._explorer = SpaceExplorer(trial, generosity)
 
     def next_batch(self, leader: int) -> list[Request]:
-        batch: list[Request] = []
+        batch = self._explorer.next_batch() if self._explorer else []
         while not batch and (self._openings or not self._belief.timings):
             batch = (self._openings.pop(0) if self._openings else self._anchor)(leader)
         batch = batch or self._most_profitable(leader)
@@ -62,6 +67,8 @@ class BatchPlanner:
         """Or one disturbed timing would hide a tactic from all later buckets."""
         if self._belief.is_informed or not self._is_noisy or self._bench is None:
             return []
+        if self._explorer:
+            return []
         behind = np.log(self._trial.latency_us / self._trial.latency_us[leader])
         launches = self._least_launches(leader)
         close = np.flatnonzero((behind < SECOND_CHANCE) & self._trial.is_working)
@@ -86,6 +93,8 @@ class BatchPlanner:
         may_repeat_leader = bool(self._is_noisy and is_open[leader])
         is_open &= is_untimed | self._is_noisy
         is_open[leader] = False
+        if self._explorer:  # It has had its say, and only ties are left to settle.
+            is_open &= ~is_untimed & (ahead > -SLOW_OUTLIER)
         # Any tactic may leap ahead, as when a tile is filled at last.
         leap = constants.leap_gain * abs(belief.e_folds) * is_untimed
         leap *= np.exp(np.minimum(ahead, 0) / constants.leap_size)

@@ -35,12 +35,12 @@ def choose_between_buckets(
         # Fewer tokens never need more tiles, so the winner above is a safe fallback.
         above, _ = winners[min((m for m in winners if m >= problem.m), default=max(winners))]
         is_above = np.array([candidate.tactic == above for candidate in candidates])
-        score = score - TRUST_IN_BUCKET * belief.expectations.doubt**2 * is_above
+        score = score - TRUST_IN_BUCKET * belief.expectations.residual**2 * is_above
     return candidates[int(score.argmin())]
 
 
 def hopeless_tactics(belief: Belief, candidates: Sequence[Candidate], winner: int) -> set[Tactic]:
-    bound = belief.mean[winner] + HOPELESS_GAP * (1 + belief.expectations.doubt)
+    bound = belief.mean[winner] + HOPELESS_GAP * (1 + belief.expectations.residual)
     return {each.tactic for each in compress(candidates, (belief.mean > bound).tolist())}
 
 

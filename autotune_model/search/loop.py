@@ -26,11 +26,11 @@ from autotune_model.tactics.problem import Problem, sizes_of
 
 __all__ = ["EFFORTS", "Bench", "Effort", "Failure", "Outcome", "Search"]
 
-FIRST_PICK_AVERSION = 0.5  # To compiling for a first timing, when a compiled tactic is close.
-NOTABLE_GAIN = 0.001
+FIRST_PICK_AVERSION = 0.8  # To compiling for a first timing, when a compiled tactic is close.
 COMPILE_AHEAD = 3
 SHORTLIST = 4  # As many as hosts compile at once.
 BATCH = 4  # Where more timings cost next to nothing.
+BESIDE_SHARE = 0.5  # Of a timing, that such a one counts for.
 SWEEP_LAUNCHES = 10
 TIMING_US = 120.0
 NEAR_TIE = 0.06
@@ -151,14 +151,11 @@ class Search:
             return
         is_blind = trial.belief.expectations.is_blind
         chosen_timings = sum(
-            not is_blind[timing.number] and timing.reason != _BESIDE for timing in trial.timings
+            BESIDE_SHARE if timing.reason == _BESIDE else 1
+            for timing in trial.timings
+            if not is_blind[timing.number]
         )
-        gains = trial.belief.expected_gains(winner)
-        passed_over = np.flatnonzero(trial.needs_compile & (gains > NOTABLE_GAIN))
-        # In rising order, so that each key is left with its best tactic's gain.
-        rising = passed_over[np.argsort(gains[passed_over])].tolist()
-        forgone = {trial.candidates[i].compile_key: float(gains[i]) for i in rising}
-        trial.prices.close_problem(chosen_timings, forgone)
+        trial.prices.close_problem(chosen_timings)
         self._hopeless[problem] = hopeless_tactics(trial.belief, trial.candidates, winner)
         self.predictor.learn(problem, trial.belief, trial.is_working)
 
@@ -167,8 +164,8 @@ class Search:
 
     def _leader(self, trial: Trial[Any]) -> int:
         """The best timed tactic, or the best predicted while none is timed."""
-        if len(standings := trial.standings()):
-            return int(standings[0])
+        if standings := trial.standings():
+            return standings[0]
         if self._is_late():
             aversion = 1e3  # Any tactic that is ready comes first.
         elif self._max_timings and self.effort != "exhaustive":
@@ -223,15 +220,22 @@ class Search:
         return np.array(list(best_of_key.values())[:SHORTLIST])
 
     def _next_timing(self, trial: Trial[Belief]) -> tuple[int, str] | None:
+        is_exhaustive = self.effort == "exhaustive"
+        if not (is_exhaustive and len(trial.untimed)):
+            for number in trial.belief.unconfirmed - trial.failures.keys():
+                return number, "to confirm a surprising loss"
         leader = self._leader(trial)
+        is_first = math.isinf(trial.latency_us[leader])
+        if is_first and not trial.needs_compile[leader]:
+            return leader, "the best prediction"
         gains = trial.belief.expected_gains(leader)
         wanted = self._worth_timing(trial, gains)
-        ahead = wanted if self.effort == "exhaustive" else wanted[:COMPILE_AHEAD]
-        if math.isinf(trial.latency_us[leader]):
+        ahead = wanted if is_exhaustive else wanted[:COMPILE_AHEAD]
+        if is_first:
             trial.compile_ahead(np.append(leader, ahead[ahead != leader]))
             return leader, "the best prediction"
         if not len(wanted):
-            return None if self.effort == "exhaustive" else self._repeat(trial, gains)
+            return None if is_exhaustive else self._repeat(trial, gains)
         trial.compile_ahead(ahead)
         number = int(wanted[0])
         if trial.belief.expectations.is_blind[number]:
@@ -240,28 +244,26 @@ class Search:
 
     def _worth_timing(self, trial: Trial[Belief], gains: Floats) -> Ints:
         """The untimed tactics that should repay their timing and compile, the best first."""
-        untimed = trial.untimed
-        if self.effort == "exhaustive":
-            return untimed[np.argsort(-gains[untimed], kind="stable")]
-        compile_price = (trial.compile_price * trial.needs_compile)[untimed]
-        profit = gains[untimed] - trial.prices.of_timing - compile_price
-        is_wanted = (profit > 0) | trial.belief.expectations.is_blind[untimed]
-        order = np.argsort(-profit, kind="stable")
-        wanted: Ints = untimed[order[is_wanted[order]]]
-        return wanted
+        wanted, profit = trial.is_untimed, gains
+        if self.effort != "exhaustive":
+            profit = gains - trial.compile_price * trial.needs_compile
+            is_blind = trial.belief.expectations.is_blind
+            wanted = wanted & ((profit > trial.prices.of_timing) | is_blind)
+        (numbers,) = wanted.nonzero()
+        return numbers[(-profit[numbers]).argsort(kind="stable")]
 
     def _repeat(self, trial: Trial[Belief], gains: Floats) -> tuple[int, str] | None:
         """Repeats settle ties under a noisy timer, and now and then test whether it is one."""
-        finalists = trial.standings()[:2].tolist()
+        finalists = trial.standings()[:2]
         if len(finalists) < 2:
             return None
         calibration = trial.belief.calibration
         number = min(finalists, key=trial.times_timed)
         times_timed = trial.times_timed(number)
-        is_in_doubt = (
+        is_unsettled = (
             calibration.noise_sd > NOISY_SD and gains[finalists[1]] > trial.prices.of_timing
         )
-        if is_in_doubt and times_timed < MAX_TIMINGS_OF_ONE_TACTIC:
+        if is_unsettled and times_timed < MAX_TIMINGS_OF_ONE_TACTIC:
             return number, "to settle a tie"
         is_due = calibration.repeats < 3 + trial.prices.problems // PROBLEMS_PER_NOISE_CHECK
         leader_us, second_us = trial.latency_us[finalists]

@@ -4,6 +4,7 @@ import logging
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -82,29 +83,38 @@ class Trial(Generic[AnyBelief]):
         self.is_working = np.ones(len(candidates), dtype=bool)
         self.needs_compile = ~np.array([bench.is_compiled(each) for each in candidates])
         self.latency_us = np.full(len(candidates), math.inf)  # Finite once timed.
+        self.is_untimed = self.is_working.copy()  # And working.
         self.bench = bench
         self.batch_bench = cast(BatchBench, bench) if hasattr(bench, "measure_batch") else None
-        keys, self._compile_key = numbered([each.compile_key for each in candidates])
-        self.compile_price = prices.of_compiles(keys, self._compile_key)
+        _, self._compile_key = numbered([each.compile_key for each in candidates])
+        self.compile_price = prices.of_compiles(self._compile_key)
         self._hinted: set[int] = set()
-        self._samples_us: dict[int, list[float]] = {}
+        self._samples_us: dict[int, list[Sequence[float]]] = {}  # Of each of its timings.
+        self._best_us = math.inf
 
     @property
     def untimed(self) -> Ints:
-        return np.flatnonzero(self.is_working & np.isinf(self.latency_us))
+        return np.flatnonzero(self.is_untimed)
 
-    def standings(self) -> Ints:
+    def standings(self) -> list[int]:
         """The timed tactics that work, best first. Within the noise, the runner's order decides."""
-        timed = np.flatnonzero(self.is_working & np.isfinite(self.latency_us))
+        timed = sorted(self._samples_us.keys() - self.failures.keys())
+        if not timed:
+            return []
         if isinstance(self.belief, WalkBelief):
-            return timed[np.argsort(self.belief.cautious_mean[timed], kind="stable")]
-        noise_sd = self.belief.calibration.noise_sd
-        score = self.belief.mean[timed] if noise_sd > NOISY_SD else np.log(self.latency_us[timed])
-        tied = score.min(initial=math.inf) + min(noise_sd, NOISY_SD) / 2
-        return timed[np.argsort(np.maximum(score, tied), kind="stable")]
+            scores = self.belief.cautious_mean.take(timed).tolist()
+        else:
+            noise_sd = self.belief.calibration.noise_sd
+            if noise_sd > NOISY_SD:
+                scores = self.belief.mean.take(timed).tolist()
+            else:
+                scores = np.log(self.latency_us.take(timed)).tolist()
+            tied = min(scores) + min(noise_sd, NOISY_SD) / 2
+            scores = [score if score > tied else tied for score in scores]
+        return [number for _, number in sorted(zip(scores, timed, strict=True))]
 
     def times_timed(self, number: int) -> int:
-        return sum(timing.number == number for timing in self.timings)
+        return len(self._samples_us.get(number, ()))
 
     def compile_ahead(self, numbers: Ints) -> None:
         new = [i for i in numbers[self.needs_compile[numbers]].tolist() if i not in self._hinted]
@@ -114,8 +124,8 @@ class Trial(Generic[AnyBelief]):
 
     def measure(self, batch: Sequence[Request]) -> None:
         numbers = [request.number for request in batch]
-        predicted_us = np.exp(self.belief.mean[numbers]).tolist()
-        uncertainties = self.belief.sd[numbers].tolist()
+        predicted_us = np.exp(self.belief.mean.take(numbers)).tolist()
+        uncertainties = self.belief.sd.take(numbers).tolist()
         compiled = {self._compile_key[number] for number in numbers if self.needs_compile[number]}
         self.prices.compiles += bool(compiled)
         results: Iterable[Sequence[float] | TacticFailedError]
@@ -134,14 +144,15 @@ class Trial(Generic[AnyBelief]):
         ):
             self._record(request, result, *predicted)
         if compiled:
-            self.needs_compile &= ~np.isin(self._compile_key, list(compiled))
+            for key in compiled:
+                self.needs_compile &= self._compile_key != key
             for number in np.flatnonzero(self.needs_compile).tolist() if self._hinted else ():
                 self.needs_compile[number] = not self.bench.is_compiled(self.candidates[number])
 
     def _samples(self, number: int) -> Sequence[float] | TacticFailedError:
         if number in self.failures:
             return TacticFailedError(self.failures[number])
-        best_us = float(self.latency_us.min(where=self.is_working, initial=math.inf))
+        best_us = self._best_us
         # A repeat is a finalist's, so it must not be cut short.
         may_stop_early = best_us < math.inf and math.isinf(self.latency_us[number])
         try:
@@ -165,12 +176,19 @@ class Trial(Generic[AnyBelief]):
             Timing(number, tuple(samples), predicted_us, uncertainty, request.reason)
         )
         latency_us = statistics.median(samples)
-        taken: list[float] = self._samples_us.setdefault(number, [])
-        self.latency_us[number] = statistics.median(taken + list(samples)) if taken else latency_us
-        taken += samples
+        taken: list[Sequence[float]] = self._samples_us.setdefault(number, [])
+        taken.append(samples)
+        self.latency_us[number] = self._undisturbed_us(taken) if len(taken) > 1 else latency_us
+        self.is_untimed[number], self._best_us = False, min(self._best_us, latency_us)
         if isinstance(self.belief, WalkBelief):
             return self.belief.update(number, latency_us, request.launches)
         return self.belief.update(number, latency_us)
+
+    def _undisturbed_us(self, timings: Sequence[Sequence[float]]) -> float:
+        if isinstance(self.belief, Belief):
+            limit_us = min(map(statistics.median, timings)) * math.exp(self.belief.disturbance)
+            timings = [each for each in timings if statistics.median(each) < limit_us]
+        return statistics.median(chain.from_iterable(timings))
 
     def passes_check(self, number: int) -> bool:
         try:
@@ -184,4 +202,5 @@ class Trial(Generic[AnyBelief]):
     def _fail(self, number: int, reason: str) -> None:
         logger.debug("%s failed: %s", self.candidates[number].tactic, reason)
         self.failures[number] = reason
-        self.is_working[number] = False
+        self.is_working[number] = self.is_untimed[number] = False
+        self._best_us = float(self.latency_us.min(where=self.is_working, initial=math.inf))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autotune_model.cost_models.predictor import Predictor
-from autotune_model.cost_models.tables import Table, shipped_tables
+from autotune_model.cost_models.tables import Table
 from autotune_model.cost_models.timing_store import TimingStore
 from autotune_model.measure.gpu import Gpu, NoRoomError
 from autotune_model.measure.guarded import GuardedBench
@@ -69,10 +69,10 @@ class Tuner:
         """A warm-up that finds every winner saved reads no table."""
         setup, options = self.store.setup, self._options
         with self.stopwatch.charging("loading"):
-            tables = options.tables
-            if tables is None:
-                tables = [*shipped_tables(setup.device.name), *self._timings.tables()]
-            predictor = Predictor(setup.device, tables, setup.timing_mode)
+            if options.tables is None:
+                predictor = Predictor.with_tables(setup.device, setup.timing_mode, self._timings)
+            else:
+                predictor = Predictor(setup.device, options.tables, setup.timing_mode)
         return Search(predictor, options.effort, options.budget_s)
 
     def tune_layer(self, layer: Problem, max_tokens: int) -> Iterator[Tuned]:

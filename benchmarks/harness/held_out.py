@@ -1,14 +1,23 @@
 """Splits a sweep into models of four shapes, each with tables that have never seen them."""
 
+import json
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from random import Random
 from typing import Any
 
+from autotune_model.cost_models.learning.constants import Constants, constants_from
 from autotune_model.cost_models.predictor import Predictor
-from autotune_model.cost_models.tables import Table, table_from_rows
+from autotune_model.cost_models.tables import (
+    SHIPPED_FOLDER,
+    Table,
+    read_table,
+    table_from_rows,
+    table_of,
+)
 from autotune_model.measure import scoring as evaluation
 from autotune_model.measure.replay import Recording, regret_percent
 from autotune_model.search import Bench, Outcome, Search
@@ -19,12 +28,32 @@ from autotune_model.tactics.problem import Problem
 
 DATA = Path(__file__).parents[1] / "data"
 SHAPES_PER_MODEL = 4
+LEFT_OUT_FILE = DATA / "left_out_constants.json"
+
+# Each GEMM family's sweep on an H100, and its operand type where the file holds several.
+FAMILIES = {
+    "ours": (SHIPPED_FOLDER / "h100.parquet", "nvfp4"),
+    "our experts": (SHIPPED_FOLDER / "h100-grouped.parquet", "nvfp4"),
+    "bf16": (DATA / "h100.parquet", "bfloat16"),
+    "Triton NVFP4": (DATA / "h100.parquet", "w4a16_nvfp4"),
+    "Triton FP8": (DATA / "families/triton-fp8.parquet", "fp8"),
+    "Triton TMA": (DATA / "families/triton-tma.parquet", "float16"),
+    "Triton experts": (DATA / "families/triton-experts.parquet", "float16"),
+}
+
+_Shape = tuple[int, int, tuple[tuple[str, int], ...]]
 
 
 @dataclass(frozen=True)
 class Model:
     sweep: Table
     tables: Sequence[Table]
+    constants: Constants | None = None  # The shipped ones.
+
+    def predictor(self, recording: Recording, device: Device | None = None) -> Predictor:
+        return Predictor(
+            device or recording.device, self.tables, recording.timing_mode, self.constants
+        )
 
 
 @dataclass(frozen=True)
@@ -38,13 +67,27 @@ class WarmUp:
         return [self.recording.regret(each.problem, each.chosen) for each in self.outcomes]
 
 
-def models(sweep: Table, tables_from: Table | None, seed: int = 0) -> Iterator[Model]:
-    shapes = sorted({(each.problem.n, each.problem.k) for each in sweep.conditions})
+@cache
+def family_sweep(name: str) -> Table:
+    path, dtype = FAMILIES[name]
+    table = read_table(path)
+    return table.select([each.problem.dtype == dtype for each in table.conditions])
+
+
+def left_out_constants(name: str) -> Constants:
+    """Fitted on all the other families."""
+    return constants_from(json.loads(LEFT_OUT_FILE.read_bytes())[name])
+
+
+def models(
+    sweep: Table, tables_from: Table | None, seed: int = 0, constants: Constants | None = None
+) -> Iterator[Model]:
+    shapes = sorted({_shape(each.problem) for each in sweep.conditions})
     Random(seed).shuffle(shapes)
     for first in range(0, len(shapes), SHAPES_PER_MODEL):
         own = shapes[first : first + SHAPES_PER_MODEL]
         others = [_with_shapes(tables_from, own, False)] if tables_from else []
-        yield Model(_with_shapes(sweep, own, True), others)
+        yield Model(_with_shapes(sweep, own, True), others, constants)
 
 
 def warm_up(
@@ -55,14 +98,18 @@ def warm_up(
 ) -> WarmUp:
     """From a fresh tuner, with nothing compiled."""
     recording = Recording(model.sweep)
-    search = Search(
-        Predictor(device or recording.device, model.tables, recording.timing_mode), **options
-    )
+    search = Search(model.predictor(recording, device), **options)
     outcomes = [
         search.tune(problem, recording.candidates(problem), bench_of(recording, problem))
         for problem in recording.problems()
     ]
     return WarmUp(recording, search, outcomes)
+
+
+def stored_timings(earlier: WarmUp) -> Table:
+    """What it would leave in the timing store."""
+    table = table_of([timing for each in earlier.outcomes for timing in each.measurements])
+    return replace(table, is_search_log=True)
 
 
 def score(warm_ups: Sequence[WarmUp]) -> dict[str, float]:
@@ -104,7 +151,7 @@ def with_opaque_libraries(model: Model) -> Model:
         replace(table, candidates=[blanked(each) for each in table.candidates])
         for table in (model.sweep, *model.tables)
     )
-    return Model(sweep, tables)
+    return replace(model, sweep=sweep, tables=tables)
 
 
 def one_line(figures: dict[str, Any]) -> str:
@@ -115,5 +162,9 @@ def one_line(figures: dict[str, Any]) -> str:
     ).format_map(figures)
 
 
-def _with_shapes(table: Table, shapes: Sequence[tuple[int, int]], is_among: bool) -> Table:
-    return table.select([((p.n, p.k) in shapes) == is_among for _, _, p in table.conditions])
+def _shape(problem: Problem) -> _Shape:
+    return problem.n, problem.k, problem.sizes
+
+
+def _with_shapes(table: Table, shapes: Sequence[_Shape], is_among: bool) -> Table:
+    return table.select([(_shape(p) in shapes) == is_among for _, _, p in table.conditions])

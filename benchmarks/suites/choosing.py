@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune_model.cost_models.tables import Table, read_table, table_of
+from autotune_model.cost_models.tables import Table, read_table
 from benchmarks.harness.held_out import (
     DATA,
     Model,
@@ -15,6 +15,7 @@ from benchmarks.harness.held_out import (
     models,
     one_line,
     score,
+    stored_timings,
     warm_up,
     with_opaque_libraries,
 )
@@ -71,9 +72,7 @@ def _cases(
 
 def _second_models(bare: Sequence[Model], first: Sequence[WarmUp]) -> list[WarmUp]:
     """Each model again, with only what the one before it left in the timing store."""
-    second = []
-    for index, model in enumerate(bare):
-        earlier = first[index - 1]
-        stored = table_of([timing for each in earlier.outcomes for timing in each.measurements])
-        second.append(warm_up(replace(model, tables=[replace(stored, is_search_log=True)])))
-    return second
+    return [
+        warm_up(replace(model, tables=[stored_timings(first[index - 1])]))
+        for index, model in enumerate(bare)
+    ]

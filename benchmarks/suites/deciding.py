@@ -79,7 +79,7 @@ class _CopiesBench:
         listed = [*Random(0).sample(others, TACTICS - 1), best]
         self.candidates = [_copy(each, copy) for copy in range(copies) for each in listed]
         originals_us = [recording.latency_us(problem, each) for each in listed] * copies
-        self._latency_us = dict(zip(self.candidates, originals_us, strict=True))
+        self._latency_us = dict(zip(map(id, self.candidates), originals_us, strict=True))
 
     def is_compiled(self, candidate: Candidate) -> bool:
         return True
@@ -88,7 +88,7 @@ class _CopiesBench:
         """Nothing needs it."""
 
     def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
-        return (self._latency_us[candidate],)
+        return (self._latency_us[id(candidate)],)
 
     def check(self, candidate: Candidate) -> bool:
         return True
@@ -105,9 +105,9 @@ def _decide(recording: Recording, search: Search, copies: int) -> dict[str, floa
     }
     spent_ms = []
     for problem, bench in benches.items():
-        started_s = time.perf_counter()
+        started_s = time.process_time()
         search.tune(problem, bench.candidates, bench)
-        spent_ms.append(1e3 * (time.perf_counter() - started_s))
+        spent_ms.append(1e3 * (time.process_time() - started_s))
     return {
         "tactics": statistics.fmean(len(bench.candidates) for bench in benches.values()),
         "first_ms": spent_ms[0],

@@ -2,8 +2,10 @@
 
 import math
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, cycle, repeat
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -24,6 +26,7 @@ from benchmarks.harness.held_out import (
     models,
     one_line,
     score,
+    stored_timings,
     warm_up,
 )
 
@@ -49,8 +52,8 @@ def with_column(table: Table, name: str, values: Any) -> Table:
 def inverted(table: Table) -> Table:
     """Each problem's latencies in reverse order: the fastest tactic becomes the slowest."""
     latency_us = table.latency_us.copy()
-    for contest in range(len(table.conditions)):
-        rows = np.flatnonzero(table.conditions_of_row == contest)
+    for conditions in range(len(table.conditions)):
+        rows = np.flatnonzero(table.conditions_of_row == conditions)
         rows = rows[np.argsort(latency_us[rows])]
         latency_us[rows] = latency_us[rows[::-1]]
     return with_column(table, "latency_us", latency_us)
@@ -100,8 +103,29 @@ class FailingBench(ReplayBench):
         return super().measure(candidate, best_us)
 
 
+@dataclass(frozen=True)
+class ScaledBench(ReplayBench):
+    """Each timing is multiplied by the next of ``factors``."""
+
+    factors: Iterator[float]
+
+    def measure(self, candidate: Candidate, best_us: float | None) -> Sequence[float]:
+        factor = next(self.factors)
+        return [sample * factor for sample in super().measure(candidate, best_us)]
+
+
+def with_timer(model: Model, factors: Iterable[float]) -> WarmUp:
+    return warm_up(model, partial(ScaledBench, factors=iter(factors)))
+
+
+def after_slow_run(model: Model) -> WarmUp:
+    """Tuned again on the idle GPU, with what a run at half the speed left in the store."""
+    slow = with_timer(model, repeat(2.0))
+    return warm_up(replace(model, tables=[*model.tables, stored_timings(slow)]))
+
+
 def _with_tables(change: Callable[[Table], Table]) -> Callable[[Model], WarmUp]:
-    return lambda model: warm_up(Model(model.sweep, [change(each) for each in model.tables]))
+    return lambda model: warm_up(replace(model, tables=[change(each) for each in model.tables]))
 
 
 def _with_sweep(change: Callable[[Table], Table]) -> Callable[[Model], WarmUp]:
@@ -125,6 +149,15 @@ MISHAPS: dict[str, Callable[[Model], WarmUp]] = {
     ),
     "failing tactics": lambda model: warm_up(model, FailingBench),
     "5% noise": lambda model: warm_up(model, NoisyBench),
+    "one timing in 20 three times slow": lambda model: with_timer(model, cycle([1] * 19 + [3])),
+    "a clock that falls by 0.2% a timing": lambda model: with_timer(model, count(1, 0.002)),
+    "a GPU shared for 40 timings in 80": lambda model: with_timer(
+        model, cycle([2] * 40 + [1] * 40)
+    ),
+    "after a run at half the speed": after_slow_run,
+    "after a run at half the speed, no tables": lambda model: after_slow_run(
+        replace(model, tables=[])
+    ),
     "none, no tables": _with_sweep(lambda table: table),
     "inverted roofline": _with_sweep(inverted),
     "unknown GPU": _on_unknown_gpu,

@@ -27,7 +27,7 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """The summary's curves, which ``report`` draws, are of the tactics that every rival ranks."""
     sweeps = families(read_table(DATA / "h100.parquet"))
     cutlass = with_tactics(sweeps["bfloat16 gemm"], lambda each: each.backend != "cublaslt")
-    contests = {
+    fields = {
         "72 CUTLASS tactics": _curves(cutlass, args.seed, {"nvMatmulHeuristics": NvHeuristics()}),
         "bf16": _curves(
             sweeps["bfloat16 gemm"], args.seed, {"cuBLASLt's order": evaluation.library_order}
@@ -36,17 +36,17 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     }
     rows = [
         {"tactics": tactics, "ranker": ranker, **point}
-        for tactics, curves in contests.items()
+        for tactics, curves in fields.items()
         for ranker, points in curves.items()
         for point in points
     ]
     line = "{timings:.1f}: {mean_regret_pct:.2f} / {p95_regret_pct:.1f} / {worst_regret_pct:.0f}"
     figures = {
         f"{tactics}, {ranker}": "; ".join(map(line.format_map, points))
-        for tactics, curves in contests.items()
+        for tactics, curves in fields.items()
         for ranker, points in curves.items()
     }
-    drawn = {name: each for name, each in contests["72 CUTLASS tactics"].items() if len(each) > 1}
+    drawn = {name: each for name, each in fields["72 CUTLASS tactics"].items() if len(each) > 1}
     return rows, {"curves": drawn, "timings: mean / p95 / worst regret": figures}
 
 

@@ -107,7 +107,7 @@ def _between_buckets(
     """What the op serves after that tune, beside the winner of the power of two below."""
     server = dispatcher.Dispatcher(torch.device("cuda", 0), None)
     server.store = tune.tuner.store
-    with mock.patch.object(dispatcher, "shipped_tables", return_value=tables):
+    with mock.patch("autotune_model.cost_models.tables.shipped_tables", return_value=tables):
         picks = {
             each: [server.choose(each)[0], tune.pick(replace(each, m=1 << each.m.bit_length() - 1))]
             for each in BETWEEN

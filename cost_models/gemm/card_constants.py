@@ -1,34 +1,48 @@
-"""What each Blackwell card achieves on NVFP4 GEMMs: the tactic model's prior for that card.
+"""How each Blackwell card differs from the Hopper cards that the other constants come from.
 
-``python -m benchmarks.fit_card_constants`` writes the file, from NVIDIA's published tables.
+``python -m benchmarks.fitting cards`` writes the file.
 """
 
 import json
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from autotune_model.cost_models.arrays import Floats
+from autotune_model.cost_models.gemm.features import ROW
+from autotune_model.cost_models.gemm.kernels import Operands
 from autotune_model.tactics.device import Device
 
-CONSTANTS_FILE = Path(__file__).parents[1] / "data" / "card_constants.json"
+CARDS_FILE = Path(__file__).parents[1] / "data" / "card_constants.json"
+ANY_OPERANDS = ("launch", "memory")  # The other factors hold for FP4 MMAs only.
 
 
 class CardConstants(NamedTuple):
-    launch_us: float  # One GEMM of next to no work, in a CUDA graph.
-    memory_efficiency: float  # Of the datasheet bandwidth, streaming weights.
-    fp4_math_efficiency: float  # Of the datasheet FP4 rate, in the main loop.
-    # The roofline's figures are for 16-bit MMAs. With FP4 ones, these multiply its costs of
-    fp4_latency_factor: float = 1.0  # stepping along K,
-    fp4_feed_factor: float = 1.0  # and moving tiles from L2 into an SM.
+    factors: Mapping[str, float]  # On the roofline's costs.
+    # In log latency, for each unit of a product of features, such as "swap_ab*waves". They order
+    # kernels that the roofline cannot tell apart.
+    offsets: Mapping[str, float]
 
 
 @cache
-def card_constants(device: Device) -> CardConstants | None:
-    """This card's, or else those of a card of its generation. None if there is none."""
-    cards = json.loads(CONSTANTS_FILE.read_bytes())["cards"]
+def card_constants(device: Device, operands: Operands) -> CardConstants:
+    """This card's, or else those of a card of its generation. Empty if there is none."""
+    cards = json.loads(CARDS_FILE.read_bytes())["cards"]
     nearest = min(
         (card for card in cards if card["sm_version"] // 10 == device.sm_version // 10),
         key=lambda card: (card["name"] != device.name, abs(card["sm_version"] - device.sm_version)),
         default=None,
     )
-    return nearest and CardConstants(*(nearest[name] for name in CardConstants._fields))
+    if nearest is None:
+        return CardConstants({}, {})
+    if operands.act_bytes >= 1:
+        return CardConstants({name: nearest["factors"][name] for name in ANY_OPERANDS}, {})
+    return CardConstants(nearest["factors"], nearest["offsets"])
+
+
+def product_of(names: str, points: Floats) -> Floats:
+    product: Floats = np.prod([points[ROW[name]] for name in names.split("*")], axis=0)
+    return product

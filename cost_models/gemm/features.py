@@ -1,115 +1,127 @@
-"""A tactic on a problem as a point in space. The roofline errs alike at nearby points."""
+"""A tactic on a problem as a column of named numbers. Sizes and counts are in octaves."""
 
-from functools import cached_property
-from typing import NamedTuple
+import math
+from collections.abc import Hashable, Sequence
+from zlib import crc32
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats
 from autotune_model.cost_models.gemm import roofline
+from autotune_model.cost_models.gemm.kernels import Kernels, Operands
+from autotune_model.cost_models.gemm.parameters import other_parameters
+from autotune_model.cost_models.gemm.schedule import Schedule, Sizes
+from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.device import Device
 
-# Each coordinate is divided by its length: the change over which an error is half forgotten.
-# Sizes and counts are in octaves. The lengths are the same for every family of kernels.
-PROBLEM_LENGTHS = {"m": 14, "n": 20, "k": 10, "k alignment": 40, "groups": 8, "output bytes": 8}
-SCHEDULE_LENGTHS = {
-    "waves": 16,
-    "CTAs per SM": 5,
-    "rounds": 7,
-    "row tiles": 7,
-    "steps": 25,
-    "wave fill": 1.1,
-    "occupancy": 1,
-    "row fill": 3,
-    "column fill": 0.7,
-    "depth fill": 1.3,
-    "busy SMs": 3,
-    "is ragged": 3.5,
-    "crowding": 2,
+_PROBLEM = ("m", "n", "k", "groups")
+_COUNTS = ("waves", "rounds", "row_tiles")
+_TAILS = ("wave_waste", "idle_tail", "crowding", "per_round")
+_FILLS = ("occupancy", "column_fill", "depth_fill", "busy_sms")
+_SCHEDULE = (*_COUNTS, *_TAILS, *_FILLS, "row_fill", "routed_tiles")
+_SHAPE = (
+    *("tile_m", "tile_n", "tile_k", "stages", "warps", "band"),
+    *("cluster_m", "cluster_n", "split_k", "resident"),
+)
+_FLAGS = (
+    *("has_warp_mma", "along_n", "prefetch", "persistent", "swap_ab", "two_cta", "stream_k"),
+    *("predecode_act", "predecode_weight"),
+)
+_OTHER = tuple(f"other_{number}" for number in range(6))  # Any other parameters, hashed.
+FIXED = (*_SHAPE, *_FLAGS, *_OTHER, "position", "is_listed", "one")
+# What the prior knows of a candidate, and what the posterior adds. Labels are only equal or not.
+KNOWN = ("family", "identity", "candidate", "residual", "is_hidden")
+_ADDED = ("correction", "table_sd", "problem", "point", "level_sd", "clock")
+NAMES = (*roofline.COSTS, "in_sm", *_PROBLEM, *_SCHEDULE, *FIXED, *KNOWN, *_ADDED)
+ROW = {name: row for row, name in enumerate(NAMES)}
+
+_MAIN_COSTS = ("L2", "memory_latency", "math")
+_GROUPS = {
+    "main_costs": _MAIN_COSTS,
+    "minor_costs": [name for name in roofline.COSTS if name not in ("memory", *_MAIN_COSTS)],
+    "regime": ("launch", "rereads", "memory", "memory_latency", "ragged_tiles"),
+    "layer": _PROBLEM[1:],
+    "counts": _COUNTS,
+    "tails": _TAILS,
+    "fills": _FILLS,
+    "tile": ("tile_m", "tile_n"),
+    "pipeline": ("tile_k", "stages", *_OTHER),
+    "sharing": ("cluster_m", "cluster_n", "split_k", "resident"),
+    "threads": ("warps", "band"),
+    "flags": _FLAGS,
 }
-GEOMETRY_LENGTHS = {
-    "tile_m": 5,
-    "tile_n": 6,
-    "tile_k": 2.5,
-    "cluster_m": 2.5,
-    "cluster_n": 3,
-    "split_k": 5,
-    "stages": 5,
-    "warps": 8,
-    "swizzle": 10,
-    "is split": 2.5,
-    "raster_m": 2,
-    "prefetch": 5,
-    "persistent": 2.5,
-    "swap_ab": 1.5,
-    "two_cta": 1.5,
-    "cuda_cores": 1.5,
-    "predecode_act": 3,
-    "predecode_weight": 1.5,
-}
-# A cost's share of the latency is a coordinate too.
-_SHARE_LENGTHS = {"ramp": 0.15, "SM loads": 0.35, "decode": 0.7, "pipeline latency": 3, "math": 2}
-SHARE_LENGTHS = np.array([_SHARE_LENGTHS.get(name, 1) for name in roofline.COSTS])
-_LENGTHS = np.array([*(PROBLEM_LENGTHS | SCHEDULE_LENGTHS | GEOMETRY_LENGTHS).values()])
-PROBLEM = slice(len(PROBLEM_LENGTHS))
-GEOMETRY = slice(-len(GEOMETRY_LENGTHS), None)
+LAYOUT = {name: [ROW[each] for each in _GROUPS.get(name, [name])] for name in (*NAMES, *_GROUPS)}
 
 
-class Points(NamedTuple):
-    costs_us: Floats  # [row, roofline.COSTS]
-    place: Floats  # [row, coordinate]: the problem, the schedule, then the geometry.
-    position: Floats  # log2(1 + the rank in a library's own order), or 0.
-    wave_waste: Floats  # The log of what rounding up to whole waves adds, beyond the first.
+def rows_of(names: Sequence[str]) -> slice:
+    return slice(ROW[names[0]], ROW[names[-1]] + 1)
 
 
-def points_of(device: Device, size_rows: Floats, geometry_rows: Floats) -> Points:
-    """``size_rows`` has one row, or one for each geometry."""
-    sizes = roofline.Sizes(*size_rows.T)
-    g = roofline.Kernels(geometry_rows, sizes)
-    s = roofline.Schedule(device, sizes, g)
-    coordinates = [
-        *np.log2([s.waves, s.ctas_per_sm, s.rounds, s.tiles_m, s.steps]),
-        *(s.waves / s.ctas_per_sm, s.occupancy, s.row_fill, s.column_fill),
-        sizes.k / (s.steps * g.tile_k * g.split_k),
-        *(np.minimum(s.waves, 1), s.row_fill < 1),
-        # How many large clusters fit differs from card to card, so a nearly full GPU may overflow.
-        (g.cluster_k > 2) * (s.resident > 1) * (s.waves / (s.rounds * s.resident)) ** 8,
-        *np.log2([g.tile_m, g.tile_n, g.tile_k, g.cluster_m, g.cluster_n]),
-        *np.log2([g.split_k, g.stages, g.warps, g.swizzle]),
-        *(g.split_k > 1, g.raster_m, g.prefetch, g.persistent, g.swap_ab, g.two_cta),
-        *(g.cuda_cores, g.predecode_act, g.predecode_weight),
-    ]
-    place = np.empty((len(geometry_rows), len(_LENGTHS)))
-    place[:, PROBLEM] = _problem_coordinates(sizes)
-    place[:, PROBLEM.stop :] = np.array(coordinates).T
-    costs_us = roofline.costs_us(device, sizes, g, s)
-    wave_waste = np.log(s.ctas_per_sm / s.waves) * (s.waves > 1)
-    return Points(costs_us, place / _LENGTHS, np.log2(1 + g.list_position), wave_waste)
+COSTS, PROBLEM, _SCHEDULE_ROWS, _FIXED_ROWS = map(
+    rows_of, (roofline.COSTS, _PROBLEM, _SCHEDULE, FIXED)
+)
 
 
-def _problem_coordinates(sizes: roofline.Sizes) -> Floats:
-    k = sizes.k.astype(np.int64)
-    alignment = k & -k  # Rows whose stride is a large power of two collide in the caches.
-    tokens = sizes.m / sizes.experts + 4  # The smallest counts all fill one tile.
-    groups = sizes.batch * sizes.experts
-    return np.log2([tokens, sizes.n, sizes.k, alignment, groups, sizes.output_bytes]).T
+def fixed_features(g: Kernels, candidates: Sequence[Candidate]) -> Floats:
+    """[name in FIXED, kernel]"""
+    shape = np.array([getattr(g, name) for name in _SHAPE])
+    other = np.zeros((len(_OTHER), len(candidates)))
+    for index, candidate in enumerate(candidates):
+        for name, value in other_parameters(candidate) if candidate.parameters else ():
+            row, amount = _hashed(name, value)
+            other[row, index] += amount
+    # Where the tile is known too, the roofline already explains part of a library's order.
+    position = np.log2(np.maximum(g.list_position, 1)) / (1 + g.has_tile)
+    return np.array(
+        [
+            *np.log2(np.where(shape, shape, 128)),
+            *(getattr(g, name) for name in _FLAGS),
+            *other,
+            *(position, g.list_position > 0, np.ones(len(position))),
+        ]
+    )
 
 
-class Space:
-    """Points, laid out so that one matrix product gives 1 + each pair's squared distance."""
+def points_of(device: Device, operands: Operands, s: Sizes, g: Kernels, fixed: Floats) -> Floats:
+    """[name in NAMES, kernel], zero from KNOWN on. The costs are in microseconds."""
+    plan = Schedule(operands, s, g)
+    points = np.zeros((len(NAMES), fixed.shape[1]))
+    points[COSTS] = roofline.costs_us(device, operands, s, g, plan)
+    tokens = s.m / s.experts + 4  # The smallest counts all fill one tile.
+    points[PROBLEM] = np.log2([tokens, s.n, s.k, s.batch * s.experts]).reshape(len(_PROBLEM), -1)
+    slots = plan.rounds * g.resident
+    schedule = points[_SCHEDULE_ROWS]
+    schedule[:-1] = (
+        plan.waves,
+        plan.rounds,
+        plan.tiles_m,
+        plan.ctas_per_sm / np.maximum(plan.waves, 1),
+        plan.idle_tail,
+        # How many large clusters fit differs between cards, so a nearly full GPU may overflow.
+        g.may_overflow * np.minimum(plan.waves / slots, 1) ** 8,
+        # The fewer the rounds, the more a CTA or two left over for another one matters.
+        np.minimum(plan.waves / g.resident, 1) ** 2 / np.maximum(plan.rounds, 1),
+        plan.ctas_per_sm / slots,
+        plan.column_fill,
+        s.k / (plan.steps * g.step_k),
+        np.minimum(plan.waves, 1),
+        plan.row_fill,
+    )
+    np.log2(schedule[:4], out=schedule[:4])
+    if operands.is_grouped:  # Each routing gives each tile height its own luck.
+        points[ROW["routed_tiles"]] = points[ROW["row_tiles"]]
+    points[_FIXED_ROWS] = fixed
+    return points
 
-    def __init__(self, place: Floats) -> None:
-        self.left = np.ones((len(place), place.shape[1] + 2))
-        self.left[:, 2:] = place
-        self.left[:, 0] = np.einsum("ij,ij->i", place, place) + 0.5
 
-    @cached_property
-    def right(self) -> Floats:
-        right = -2 * self.left
-        right[:, 0], right[:, 1] = 1, self.left[:, 0]
-        return right
+def to_shares(points: Floats) -> Floats:
+    """Puts each cost's share of the latency in its place, and gives the log latency."""
+    expected = roofline.to_shares(points[COSTS])
+    points[ROW["in_sm"]] = points[roofline.IN_SM].sum(axis=0)
+    return expected
 
-    def similarity(self, a: slice, b: slice) -> Floats:
-        """1 / (1 + squared distance) for each pair: smooth kernels of all lengths, mixed."""
-        result = self.left[a] @ self.right[b].T
-        return np.reciprocal(result, out=result)
+
+def _hashed(name: str, value: Hashable) -> tuple[int, float]:
+    if isinstance(value, int | float) and math.isfinite(value):
+        return crc32(name.encode()) % len(_OTHER), math.copysign(math.log2(1 + abs(value)), value)
+    return crc32(f"{name}={value!r}".encode()) % len(_OTHER), 1.0

@@ -78,6 +78,7 @@ class WalkBelief:
         self.constants = constants
         self.is_first = not walk.tokens
         self.is_informed = not self.is_first or hint is not None
+        self.is_sum = walk.likeness.is_sum
         self.numbers = numbers
         self.timings: dict[int, list[tuple[float, int]]] = {}  # Log latency and launches.
         self._tokens = max(tokens, 1)

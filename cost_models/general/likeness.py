@@ -25,6 +25,10 @@ class Likeness:
         if len(candidates) <= MAX_PRECOMPUTED:
             self._all = self.rows(np.arange(len(candidates)))
 
+    @property
+    def is_sum(self) -> bool:
+        return len(self._parts) > 1
+
     def rows(self, numbers: Ints) -> Floats:
         if self._all is not None:
             return self._all[numbers]
@@ -58,7 +62,7 @@ def _summands(candidates: Sequence[Candidate]) -> list[tuple[Sequence[_Column], 
     """Tactics that combine a few parts in many ways are sums, so a + b timings tell a x b."""
     parts = list(map(parts_of, candidates))
     roles = dict.fromkeys(role for each in parts for role in each)
-    by_role = [_columns([each.get(role, {}) for each in parts]) for role in roles]
+    by_role = [trait_columns([each.get(role, {}) for each in parts]) for role in roles]
     varied = [(each, numbered(zip(*each, strict=True))[1]) for each in by_role if each]
     if len(varied) > 1 and all(len(candidates) > 2 * (each.max() + 1) for _, each in varied):
         return list(varied)
@@ -66,7 +70,7 @@ def _summands(candidates: Sequence[Candidate]) -> list[tuple[Sequence[_Column], 
     return [([column for each in by_role for column in each], np.arange(len(candidates)))]
 
 
-def _columns(traits: Sequence[Traits]) -> list[_Column]:
+def trait_columns(traits: Sequence[Traits]) -> list[_Column]:
     """Those in which the tactics differ, each once."""
     named: Traits = {}
     for each in traits:

@@ -1,53 +1,67 @@
 """What is believed about the log latencies of one problem's tactics, timing by timing."""
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from autotune_model.cost_models.arrays import Floats
+from autotune_model.cost_models.arrays import Bools, Floats, Ints
 from autotune_model.cost_models.learning.calibration import Calibration, Error
-from autotune_model.cost_models.learning.prior import CONTENDER_GAP, Expectations
+from autotune_model.tactics.candidate import Candidate
 
 EARLIER_WEIGHT = 4.0  # Against this problem's surprises, earlier ones count as this many.
 # The smallest token counts all time alike, and that must not breed confidence about larger ones.
-LEAST_SURPRISE = 0.1
-MOST_SURPRISE = 9.0  # Relative: three standard deviations.
+LEAST_SURPRISE, MOST_SURPRISE = 0.6, 25.0
+# An error this large, in standard deviations and in log latency, may be the timer's doing.
+ODD_SDS, ODD_ERROR = 3.0, 0.15
 CAUTION = 0.15  # An untimed pick is charged this many standard deviations.
+CONTENDER_GAP = 0.2
+FETCHED_AT_ONCE = 12  # Tactics' covariances with all the others.
+MAX_RANK = 128  # Later timings speak only for their own tactic, which bounds the cost of each.
 # Errors follow Student's t with 4 degrees of freedom, whose width is this share of its deviation.
 T_WIDTH = math.sqrt(0.5)
 T_90_PERCENT = 2.132 * T_WIDTH  # Standard deviations to each side that hold 90%.
 
 
+class Expectations(NamedTuple):
+    """Of each candidate, before any timing of its problem. Latencies are logarithms."""
+
+    candidates: Sequence[Candidate]
+    mean: Floats
+    variance: Floats
+    covariance_with: Callable[[Ints], Floats]
+    level_sd: float  # Of this run's pace, which ``variance`` leaves out before its first timing.
+    residual: Floats
+    is_blind: Bools
+    points: Floats  # [feature, candidate]
+    log_factors: Floats  # [cost, family], as the earlier timings suggest.
+
+
 class Belief:
     """A Student's t process: a surprise moves the means and widens every uncertainty."""
 
-    def __init__(
-        self,
-        expectations: Expectations,
-        mean: Floats,
-        variance: Floats,
-        covariance_with: Callable[[int], Floats],
-        calibration: Calibration,
-        log_factors: Floats,
-    ) -> None:
+    def __init__(self, expectations: Expectations, calibration: Calibration) -> None:
         self.expectations = expectations
-        self.mean = mean
         self.calibration = calibration
-        self.log_factors = log_factors  # [family, cost], as the earlier timings suggest.
+        self._covariances: dict[int, Floats] = {}
+        self._explained = np.empty(
+            (min(2 * len(expectations.mean), MAX_RANK), len(expectations.mean))
+        )
+        self._start()
+
+    def _start(self) -> None:
+        self.mean, self._variance = self.expectations.mean, self.expectations.variance
         self.timings: list[tuple[int, float]] = []
         self.errors: list[Error] = []
-        self._initial_mean, self._initial_sd = mean, np.sqrt(np.maximum(variance, 1e-6))
-        self._variance = variance
-        self._initial_covariance_with = cache(covariance_with)
-        self._explained = np.zeros((0, len(mean)))  # A row for each timing.
-
-    @property
-    def scale(self) -> float:
-        earlier = EARLIER_WEIGHT * self.calibration.scale
-        surprises = [error.surprise for error in self.errors]
-        return (earlier + sum(surprises)) / (EARLIER_WEIGHT + len(surprises))
+        self.scale = self.calibration.scale
+        self.added_factors: Floats | None = (
+            None  # Of the covariance, once the level is in question.
+        )
+        self.unconfirmed: set[int] = set()  # Favourites whose one timing was oddly slow.
+        self._latest: dict[int, float] = {}
+        self._rank = 0
+        self._gains: tuple[int, Floats] | None = None
 
     @property
     def sd(self) -> Floats:
@@ -56,40 +70,100 @@ class Belief:
     @property
     def initial_uncertainty(self) -> Floats:
         """The standard deviation before any timing, scaled so that recent intervals held."""
-        return self._initial_sd * self.calibration.sds_to_hold_90_percent / T_90_PERCENT
+        sd = np.sqrt(np.maximum(self.expectations.variance, 1e-6))
+        return sd * self.calibration.sds_to_hold_90_percent / T_90_PERCENT
 
     @property
     def cautious_mean(self) -> Floats:
         return self.mean + CAUTION * self.sd
 
+    @property
+    def disturbance(self) -> float:
+        """The least gap between two timings of one tactic that the timer's noise cannot explain."""
+        return self._odd(2 * self.calibration.noise_sd**2)
+
     def update(self, index: int, latency_us: float) -> None:
-        measured = math.log(latency_us)
-        earlier = [each for i, each in self.timings if i == index]
-        if earlier:
-            self.calibration.add_repeat(measured - earlier[-1])
-        covariance = self._covariance_with(index)
-        variance = max(covariance[index], 0) + self.calibration.noise_variance
-        error = measured - self.mean[index]
-        if not earlier:
-            surprise = min(max(error**2 / variance, LEAST_SURPRISE), MOST_SURPRISE * self.scale)
-            miss = abs(measured - self._initial_mean[index]) / self._initial_sd[index]
-            was_contender = self.mean[index] < self.mean.min() + CONTENDER_GAP
-            self.errors.append(Error(abs(error), surprise, miss, was_contender))
-        explained = covariance / math.sqrt(variance)
-        self.mean = self.mean + covariance * (error / variance)
-        self._variance = self._variance - explained**2
-        self._explained = np.vstack([self._explained, explained])
-        self.timings.append((index, measured))
+        """Of two timings of one tactic that are far apart, the slower was disturbed."""
+        measured, earlier = math.log(latency_us), self._latest.get(index)
+        if earlier is None:
+            self._add(index, measured)
+            return
+        if abs(measured - earlier) < self.disturbance:
+            self.calibration.add_repeat(measured - earlier)
+            self._add(index, measured)
+        elif measured < earlier:
+            sound = [timing for timing in self.timings if timing[0] != index]
+            unconfirmed = self.unconfirmed
+            self._start()
+            for timing in [*sound, (index, measured)]:
+                self._add(*timing)
+            self.unconfirmed &= unconfirmed
+        self.unconfirmed.discard(index)
 
     def expected_gains(self, leader: int) -> Floats:
         """For each tactic, the mean amount by which it beats the leader."""
-        covariance = self._covariance_with(leader)
-        apart = np.maximum(self._variance + covariance[leader] - 2 * covariance, 1e-12)
-        width = np.sqrt(apart * self.scale) * T_WIDTH
-        ahead = self.mean[leader] - self.mean
-        gains: Floats = ahead / 2 + (ahead**2 + 2 * width**2) / (2 * np.hypot(ahead, 2 * width))
-        return gains
+        if self._gains is None or self._gains[0] != leader:
+            covariance = self._covariance_with(leader)
+            apart = np.abs(self._variance - 2 * covariance + covariance[leader])
+            ahead = self.mean[leader] - self.mean
+            spread = apart * (2 * T_WIDTH**2 * self.scale) + 1e-12
+            both = ahead * ahead + spread
+            self._gains = leader, (ahead + both / np.sqrt(both + spread)) * 0.5
+        return self._gains[1]
+
+    def _add(self, index: int, measured: float) -> None:
+        error, noise = measured - float(self.mean[index]), self.calibration.noise_variance
+        variance = max(float(self._variance[index]), 0) + noise
+        if index not in self._latest:
+            self._note_error(index, error, variance)
+            variance = max(float(self._variance[index]), 0) + noise
+        if self._rank < len(self._explained):
+            explained = self._covariance_with(index) / math.sqrt(variance)
+            self._explained[self._rank] = explained
+            self._rank += 1
+        else:
+            explained = np.zeros(len(self.mean))
+            explained[index] = (variance - noise) / math.sqrt(variance)
+        self.mean = self.mean + explained * (error / math.sqrt(variance))
+        self._variance = self._variance - explained * explained
+        self.timings.append((index, measured))
+        self._latest[index], self._gains = measured, None
+
+    def _note_error(self, index: int, error: float, variance: float) -> None:
+        was_contender = bool(self.mean[index] < self.mean.min() + CONTENDER_GAP)
+        is_odd = abs(error) > self._odd(variance * self.scale)
+        if is_odd and error > 0 and was_contender:
+            self.unconfirmed.add(index)
+        surprise = min(max(error**2 / variance, LEAST_SURPRISE), MOST_SURPRISE * self.scale)
+        self.scale += (surprise - self.scale) / (EARLIER_WEIGHT + len(self._latest) + 1)
+        if not self.timings and (is_odd or self.expectations.level_sd):
+            self._question_the_level(index, error * is_odd)
+            return
+        first_error = error + self.mean[index] - self.expectations.mean[index]
+        miss = abs(first_error) / math.sqrt(max(self.expectations.variance[index], 1e-6))
+        self.errors.append(Error(abs(error), surprise, miss, was_contender))
+
+    def _question_the_level(self, index: int, error: float) -> None:
+        """The GPU may have changed its pace, or the order be wrong. The next timings will tell."""
+        level = np.full(len(self.mean), math.hypot(error, self.expectations.level_sd))
+        order = (self.mean - self.mean[index]).clip(0, max(error, 0))
+        self.added_factors = np.array([level, order])
+        self._variance = self._variance + level**2 + order**2
+
+    def _odd(self, variance: float) -> float:
+        return max(ODD_SDS * math.sqrt(variance), ODD_ERROR)
 
     def _covariance_with(self, index: int) -> Floats:
-        explained = self._explained[:, index] @ self._explained
-        return self._initial_covariance_with(index) - explained
+        if index not in self._covariances:
+            # The likeliest to be timed next come along, as a few cost little more than one.
+            hope = self.mean - self.sd
+            hope[list(self._covariances)], hope[index] = math.inf, -math.inf
+            count = min(FETCHED_AT_ONCE, len(hope))
+            fetched = np.argpartition(hope, count - 1)[:count]
+            rows = self.expectations.covariance_with(fetched)
+            self._covariances.update(zip(fetched.tolist(), rows, strict=True))
+        explained = self._explained[: self._rank]
+        covariance: Floats = self._covariances[index] - explained[:, index] @ explained
+        if self.added_factors is not None:
+            covariance += self.added_factors[:, index] @ self.added_factors
+        return covariance

@@ -27,6 +27,7 @@ class Error(NamedTuple):
 class Calibration:
     def __init__(self) -> None:
         self.repeats = 0
+        self.noise_sd = 0.0  # Of a timing's logarithm, as repeats have shown it.
         self.stored_timings = 0  # Of earlier warm-ups.
         self._surprise = self._weight = INITIAL_WEIGHT
         self._errors: deque[float] = deque(maxlen=RECENT_TIMINGS // 2)
@@ -50,11 +51,6 @@ class Calibration:
         return misses[math.ceil(0.9 * len(misses))]
 
     @property
-    def noise_sd(self) -> float:
-        """Of a timing's logarithm, as repeats have shown it. Zero until one differs."""
-        return statistics.median(self._differences) / _MEDIAN_DIFFERENCE if self.repeats else 0.0
-
-    @property
     def noise_variance(self) -> float:
         """In the units of the unscaled covariance."""
         return max(self.noise_sd**2 / self.scale, LEAST_NOISE_SD**2)
@@ -70,3 +66,4 @@ class Calibration:
     def add_repeat(self, log_difference: float) -> None:
         self.repeats += 1
         self._differences.append(abs(log_difference))
+        self.noise_sd = statistics.median(self._differences) / _MEDIAN_DIFFERENCE

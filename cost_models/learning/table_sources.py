@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats, Ints, numbered
-from autotune_model.cost_models.gemm import roofline
 from autotune_model.tactics.candidate import Candidate, TimingMode
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.known_devices import known_device
@@ -18,7 +17,17 @@ if TYPE_CHECKING:
     from autotune_model.cost_models.tables import Table
 
 Source = Literal["table", "other timing mode", "other version", "other GPU", "roofline"]
+# "measured": this very tactic was timed on this problem. "timings": others of its family were.
+Provenance = Literal["measured", "timings"] | Source
 
+# The share of the roofline's error that is taken to remain after each kind of table.
+RESIDUAL: dict[Source, float] = {
+    "table": 0.2,
+    "other GPU": 0.3,
+    "other timing mode": 0.4,
+    "other version": 0.5,
+    "roofline": 1.0,
+}
 # A problem with fewer rows than this was searched, not swept: its losers are missing.
 SWEPT_ROWS, SWEPT_ROWS_IN_SEARCH_LOG = 4, 24
 AMPLE_ROWS = 400
@@ -28,12 +37,13 @@ class TableRows(NamedTuple):
     """Timings of one family on one GPU."""
 
     device: Device
-    size_rows: Floats
+    problems: Sequence[Problem]
     candidates: Sequence[Candidate]
     problem_of_row: Ints
     candidate_of_row: Ints
     log_latency: Floats
     gap: Floats  # Log latency above the best of the same problem.
+    age: Ints  # How many times a problem was tuned after this row's was.
 
 
 class _Origin(NamedTuple):
@@ -49,6 +59,7 @@ class _Part(NamedTuple):
     table: "Table"
     rows: Ints
     gap: Floats
+    age: Ints
 
 
 class TableSources:
@@ -106,10 +117,13 @@ class TableSources:
         if not any(is_alike):
             return
         rows = np.flatnonzero(np.array(is_alike)[table.conditions_of_row])
-        contest, latency_us = table.conditions_of_row[rows], table.latency_us[rows]
+        conditions_of_row, latency_us = table.conditions_of_row[rows], table.latency_us[rows]
         best_us = np.full(len(is_alike), np.inf)
-        np.minimum.at(best_us, contest, latency_us)
-        gap = np.log(latency_us / best_us[contest])
+        np.minimum.at(best_us, conditions_of_row, latency_us)
+        gap = np.log(latency_us / best_us[conditions_of_row])
+        # The rows of one tuning lie together.
+        tuning = np.cumsum(np.diff(conditions_of_row, prepend=-1) != 0)
+        age = tuning[-1] - tuning
 
         least = SWEPT_ROWS_IN_SEARCH_LOG if table.is_search_log else SWEPT_ROWS
         is_swept = (np.bincount(table.conditions_of_row) >= least).tolist()
@@ -118,26 +132,26 @@ class TableSources:
             for each, swept in zip(table.conditions, is_swept, strict=True)
         )
         families, family = numbered(map(family_of, table.candidates))
-        part = condition[contest] * len(families) + family[table.candidate_of_row[rows]]
+        part = condition[conditions_of_row] * len(families) + family[table.candidate_of_row[rows]]
         order = np.argsort(part, kind="stable")
         for kept in np.split(order, np.flatnonzero(np.diff(part[order])) + 1):
             of_conditions, of_families = divmod(int(part[kept[0]]), len(families))
             origin = _Origin(*conditions[of_conditions], *families[of_families])
-            self._parts[origin].append(_Part(table, rows[kept], gap[kept]))
+            self._parts[origin].append(_Part(table, rows[kept], gap[kept], age[kept]))
 
     def _joined(self, origin: _Origin) -> TableRows:
         problems: list[Problem] = []
         candidates: list[Candidate] = []
         columns = []
-        for table, rows, gap in self._parts[origin]:
+        for table, rows, gap, age in self._parts[origin]:
             used, renumbered = np.unique(table.candidate_of_row[rows], return_inverse=True)
             problem_of_row = table.conditions_of_row[rows] + len(problems)
             log_latency = np.log(table.latency_us[rows])
-            columns.append((problem_of_row, renumbered + len(candidates), log_latency, gap))
-            problems += [contest.problem for contest in table.conditions]
+            columns.append((problem_of_row, renumbered + len(candidates), log_latency, gap, age))
+            problems += [each.problem for each in table.conditions]
             candidates += [table.candidates[number] for number in used]
         joined = map(np.concatenate, zip(*columns, strict=True))
-        return TableRows(self._device_of(origin), roofline.size_rows(problems), candidates, *joined)
+        return TableRows(self._device_of(origin), problems, candidates, *joined)
 
 
 def family_of(candidate: Candidate) -> tuple[str, str, str]:

@@ -17,11 +17,10 @@ _SM103_TILE_K = 768
 _SM120_TILE_K = 128
 
 
-# Stream-K splits K by an amount that depends on the shape.
 _SM120 = tuple(
-    swapped(replace(blackwell.cutlass_sm12x(tile), split_k=split_k), swap_ab)
+    swapped(replace(blackwell.cutlass_sm12x(tile), stream_k=stream_k), swap_ab)
     for tile in _SM120_TILES
-    for split_k in (1, None)
+    for stream_k in (False, True)
     for swap_ab in (True, False)
 )
 

@@ -6,8 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune_model.cost_models.learning.table_model import TableModel
-from autotune_model.cost_models.learning.table_sources import TableSources
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.cost_models.tables import read_table, shipped_tables, table_of
 from autotune_model.measure.replay import Recording
@@ -57,21 +55,6 @@ def test_ctas_that_share_an_sm_hide_each_others_latency():
     assert alone.latency_us > 1.5 * shared.latency_us
 
 
-@pytest.mark.parametrize("resident_ctas", [3, 4])
-def test_a_table_shows_how_many_ctas_fit_on_an_sm(resident_ctas):
-    unstated = tiled(16, 128, stages=3, warps=4)
-    truth = replace(unstated, geometry=replace(unstated.geometry, resident_ctas=resident_ctas))
-    problems = [Problem(8, 128 * 33 * i, k) for i in range(1, 40) for k in (1024, 4096)]
-    table = table_of(
-        [
-            Measurement(H100.name, each, unstated, predict(each, truth).latency_us)
-            for each in problems
-        ]
-    )
-    rows = TableSources([table], H100, "graph_cold", problems[0]).searched(unstated)
-    assert TableModel(rows).geometry_of(unstated) == truth.geometry
-
-
 def test_fp4_tensor_cores_count_unless_the_operands_are_predecoded():
     native = predict(LARGE, tiled(128, 256), B200)
     decoded = predict(LARGE, tiled(128, 256, predecode_act=True, predecode_weight=True), B200)
@@ -85,7 +68,8 @@ def test_a_pair_of_ctas_loads_less():
 
 def test_a_grouped_gemm_pays_for_active_experts_and_padding():
     def latency_us(m, tile_m):
-        return predict(Problem(m, 4096, 4096, op="grouped_gemm", groups=128), tiled(tile_m, 128))
+        problem = Problem(m, 4096, 4096, op="grouped_gemm", groups=128)
+        return predict(problem, tiled(tile_m, 128, swap_ab=True))
 
     assert 3 < latency_us(64, 16).latency_us / latency_us(8, 16).latency_us < 8
     assert latency_us(512, 16).latency_us < latency_us(512, 128).latency_us / 1.5
@@ -198,3 +182,24 @@ def test_a_table_of_the_first_release_opens_whole_and_speaks_for_todays_tactics(
     (prediction,) = Predictor(H100, [table]).predict(best.problem, [today])
     assert prediction.provenance == "table"
     assert prediction.latency_us == pytest.approx(best.latency_us, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "names", [("BLOCK_M", "BLOCK_N", "BLOCK_K"), ("bm", "BLOCK_SIZE_N", "tile_k")]
+)
+def test_the_usual_parameter_names_are_read_as_geometry(names):
+    parameters = (*zip(names, (64, 256, 32), strict=True), ("num_stages", 3), ("num_warps", 4))
+    stated = Candidate("mine", 0, Geometry(64, 256, 32, stages=3, warps=4))
+    assert predict(LARGE, Candidate("mine", 0, parameters=parameters)) == predict(LARGE, stated)
+
+
+def test_stream_k_pays_only_where_the_last_wave_is_mostly_idle():
+    def speed_up(tiles):
+        problem = Problem(1280, 256 * tiles // 10, 16384, "bfloat16")
+        plain, streamed = (
+            predict(problem, tiled(128, 256, stream_k=each)) for each in (False, True)
+        )
+        return plain.latency_us / streamed.latency_us
+
+    assert speed_up(140) > 1.3
+    assert speed_up(250) == pytest.approx(1)

@@ -7,6 +7,7 @@ import pytest
 
 from autotune_model.cost_models.timing_store import TimingStore
 from autotune_model.measure.scoring import regret_by_tokens
+from benchmarks.harness import held_out
 from benchmarks.harness.held_out import score, warm_up
 from benchmarks.suites.mishaps import MISHAPS
 from tests.recorded import BF16, OURS, TRITON, models
@@ -72,6 +73,29 @@ def test_being_wrong_costs_timings_and_little_regret(mishap, spends_more_than):
     figures = score([MISHAPS[mishap](models(family)[0]) for family in (BF16, TRITON)])
     assert figures["mean_regret_pct"] < 2
     assert figures["timings"] > spends_more_than
+
+
+@pytest.mark.parametrize("family", ["Triton FP8", "Triton TMA", "Triton experts"])
+def test_a_family_that_had_no_say_in_the_constants_is_tuned_well(family):
+    sweep, constants = held_out.family_sweep(family), held_out.left_out_constants(family)
+    figures = score([warm_up(each) for each in held_out.models(sweep, None, constants=constants)])
+    assert figures["mean_regret_pct"] < 1
+    assert figures["p95_regret_pct"] < 5
+    assert figures["timings"] < 9
+    assert figures["compiles"] <= 45
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        "one timing in 20 three times slow",
+        "a clock that falls by 0.2% a timing",
+        "after a run at half the speed",
+        "after a run at half the speed, no tables",
+    ],
+)
+def test_a_timer_that_lies_leaves_the_regret_low(mishap):
+    assert score([MISHAPS[mishap](models(OURS)[0])])["mean_regret_pct"] < 0.75
 
 
 def test_the_same_timings_give_the_same_choices():

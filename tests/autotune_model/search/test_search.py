@@ -1,11 +1,13 @@
 import math
 from dataclasses import replace
+from itertools import product
 from random import Random
 
 import pytest
 
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.search import Search, loop
+from autotune_model.search.trial import Trial
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
@@ -138,3 +140,45 @@ def test_a_tie_within_the_noise_goes_to_the_runners_default():
 def test_bad_options_are_refused(options):
     with pytest.raises(InputError, match="must be"):
         Search(Predictor(H100), **options)
+
+
+@pytest.mark.parametrize("disturbed", [1, 2])
+def test_one_disturbed_timing_does_not_lose_the_winner(disturbed):
+    search, best = Search(Predictor(H100)), min(TOYS, key=as_predicted)
+    search.tune(replace(PROBLEM, m=63), TOYS, ToyBench(as_predicted))
+    bench = ToyBench(
+        lambda each: (
+            as_predicted(each)
+            * (3 if bench.timed.count(best) == disturbed else 1) ** (each == best)
+        )
+    )
+    outcome = search.tune(PROBLEM, TOYS, bench)
+    assert (outcome.chosen, outcome.latency_us) == (best, as_predicted(best))
+
+
+def test_a_large_space_is_searched_in_about_a_hundred_timings():
+    names = ("x", "y", "unroll", "vector")
+    configs = [
+        Candidate("mine", each, parameters=tuple(zip(names, each, strict=True)))
+        for each in product(range(12), range(12), range(4), (1, 2, 4))
+    ]
+
+    def latency_us(candidate):
+        x, y, unroll, vector = candidate.sub_tactic
+        return None if x + y > 18 else 100 + (x - 7) ** 2 + 3 * (y - 2) ** 2 + 20 / vector + unroll
+
+    bench = ToyBench(latency_us, compiled=configs)
+    outcome = Search(Predictor(H100)).tune(Problem(1, op="mine"), configs, bench)
+    assert outcome.chosen.sub_tactic == (7, 2, 0, 4)
+    assert len(set(bench.timed)) == 100
+
+
+def test_thousands_of_undescribed_tactics_are_timed_in_one_batch(monkeypatch):
+    batches, measure = [], Trial.measure
+    monkeypatch.setattr(Trial, "measure", lambda *each: (batches.append(each[1]), measure(*each)))
+    unknown = [Candidate("new", number) for number in range(1000)]
+    outcome = tune(
+        ToyBench(lambda each: 10.0 + abs(each.sub_tactic - 700), compiled=unknown), unknown
+    )
+    assert outcome.chosen == unknown[700]
+    assert len(batches[0]) == len(unknown) > 100 * len(batches)

@@ -7,6 +7,7 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu
 
 from autotune_model import ops, timing
+from autotune_model.cost_models import tables
 from autotune_model.measure import live
 from autotune_model.ops import dispatcher, plans, runtime
 from autotune_model.runners import first_use, nvfp4, unified
@@ -16,7 +17,6 @@ from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry
 from autotune_model.tactics.known_devices import known_device
 from autotune_model.tactics.problem import Problem
-from autotune_model.tuning import tuner
 
 TILES = [(tile_m, tile_n) for tile_m in (8, 16, 32, 64, 128) for tile_n in (64, 128, 256)]
 
@@ -59,8 +59,7 @@ class FakeGpu(Runner):
             (unified, "kernel_cache", lambda: self),
             (dispatcher, "live_device", lambda index: self.device),
             (live, "_context_works", lambda gpu: not self.is_ruined),
-            (tuner, "shipped_tables", lambda device_name: ()),
-            (dispatcher, "shipped_tables", lambda device_name: ()),
+            (tables, "shipped_tables", lambda device_name: ()),
             (timing, "Timer", self._timer),
             (timing, "_evicting_bytes", lambda: 1 << 20),
             (plans, "empty_strided", _empty_strided_cpu),

@@ -10,8 +10,10 @@ from autotune_model.cost_models.database import PerfDatabase
 from autotune_model.cost_models.database.operators import MOE
 from autotune_model.cost_models.database.rows import NONGATED_SHAPES
 from autotune_model.cost_models.gemm.card_constants import card_constants
+from autotune_model.cost_models.gemm.kernels import operands_of
 from autotune_model.tactics.known_devices import known_device
-from benchmarks.fit_card_constants import fit
+from autotune_model.tactics.problem import Problem
+from benchmarks.fitting.cards import fit
 from benchmarks.harness.published_tables import VERSIONS, Aiconfigurator, measured, systems_folder
 from benchmarks.suites.database_accuracy import held_out
 from benchmarks.suites.database_parity import compare
@@ -94,6 +96,7 @@ def test_learned_meets_its_target_on_unseen_sites():
 
 
 def test_the_shipped_constants_fit_the_roofline_as_it_is():
-    """After a change to the roofline, run ``python -m benchmarks.fit_card_constants``."""
+    """After a change to the roofline, run ``python -m benchmarks.fitting cards``."""
     device = known_device("b200")
-    assert card_constants(device) == pytest.approx(fit("b200_sxm", device), rel=0.1)
+    shipped = card_constants(device, operands_of(Problem(1, 1, 1))).factors
+    assert shipped == pytest.approx(fit("b200_sxm", {}).factors, rel=0.1)

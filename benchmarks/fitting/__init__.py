@@ -1,0 +1,1 @@
+"""Writes the constants that the predictor ships with, and those that judge it."""
