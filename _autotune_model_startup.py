@@ -1,9 +1,10 @@
 """Notices when a host's autotuner is imported. ``autotune_model.pth`` runs this at start-up.
 
-It stands outside the package, and imports only ``sys``, because every Python process in the
-environment pays for it.
+It stands outside the package, and imports only ``os`` and ``sys``, because every Python process
+in the environment pays for it.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 HOST_MODULES = ("tensorrt_llm._torch.autotuner", "flashinfer.autotuner")
+# Most programs that import these have no use for us, so with the switch unset they stay untouched.
+COMPILER_MODULES = ("triton.runtime.autotuner", "torch._inductor.compile_fx")
 
 
 class HostWatcher:
@@ -22,7 +25,8 @@ class HostWatcher:
     def find_spec(
         cls, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name not in HOST_MODULES:
+        is_wanted = name in COMPILER_MODULES and "TLLM_AUTOTUNE_MODEL" in os.environ
+        if name not in HOST_MODULES and not is_wanted:
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             # Until Python 3.12, a finder may have only the older find_module.

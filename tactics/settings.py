@@ -11,6 +11,9 @@ from autotune_model.tactics.errors import InputError
 # TensorRT-LLM passes on to its workers only variables that start with TLLM or TRTLLM.
 HOST_SWITCH = "TLLM_AUTOTUNE_MODEL"
 
+HOSTS = ("trtllm", "flashinfer", "triton", "inductor")
+DEFAULT_HOSTS = HOSTS[:2]
+
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
 
@@ -22,6 +25,11 @@ def cache_dir() -> Path:
 
 def winners_dir() -> Path:
     return cache_dir() / "winners"
+
+
+def own_winners_dir() -> Path:
+    """Those of functions that were given to ``tune``."""
+    return cache_dir() / "own-kernels"
 
 
 def timings_dir() -> Path:
@@ -56,6 +64,15 @@ def timing_mode() -> TimingMode:
 def host_switch() -> str:
     """TLLM_AUTOTUNE_MODEL: "1" or an effort turns the host plugin on. Empty when it is off."""
     return _word(HOST_SWITCH)
+
+
+def hosts() -> tuple[str, ...]:
+    """AUTOTUNE_MODEL_HOSTS: the hosts that the plugin covers, with commas between them."""
+    names = tuple(os.environ.get("AUTOTUNE_MODEL_HOSTS", "").lower().replace(",", " ").split())
+    for name in names:
+        if name not in HOSTS:
+            raise InputError(f"AUTOTUNE_MODEL_HOSTS takes {', '.join(HOSTS)}, not {name!r}")
+    return names or DEFAULT_HOSTS
 
 
 def switch(variable: str) -> bool:

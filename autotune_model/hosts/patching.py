@@ -27,9 +27,9 @@ def misfit_methods(tuner_class: type, expected: Mapping[str, Sequence[str]]) -> 
     for name, parameters in expected.items():
         method = getattr(tuner_class, name, None)
         if method is None:
-            misfits.append(f"AutoTuner.{name} is missing")
+            misfits.append(f"{tuner_class.__name__}.{name} is missing")
             continue
         found = list(inspect.signature(method).parameters)[1:]
         if found[: len(parameters)] != list(parameters):
-            misfits.append(f"AutoTuner.{name} takes ({', '.join(found)})")
+            misfits.append(f"{tuner_class.__name__}.{name} takes ({', '.join(found)})")
     return misfits

@@ -25,7 +25,6 @@ compiles only the few that it times. To turn it on, give trtllm-serve this --ext
     nvfp4_gemm_config:
       allowed_backends: [cutlass, cublaslt, cutedsl, cuda_core]"""
 
-_HOST_NAMES = {"tensorrt_llm": "TensorRT-LLM", "flashinfer": "FlashInfer"}
 _SAMPLE = Problem(8, 4096, 4096)  # Small enough for every backend.
 
 
@@ -88,7 +87,7 @@ def _backend(name: str, device: Device) -> Check:
 
 def _host(module_name: str) -> Check:
     package = module_name.partition(".")[0]
-    name = _HOST_NAMES[package]
+    name = plugin.HOST_NAMES[module_name]
     if importlib.util.find_spec(package) is None:
         return Check(name, "absent", "not installed")
     try:
@@ -121,7 +120,8 @@ def _switch() -> Check:
     if not (value := settings.host_switch()):
         return Check("plugin", "absent", f"off: set {settings.HOST_SWITCH}=1")
     try:
-        return Check("plugin", "ok", f"on, with {effort_named(value)} effort")
+        hosts = ", ".join(settings.hosts())
+        return Check("plugin", "ok", f"on, with {effort_named(value)} effort, for {hosts}")
     except InputError as error:
         return Check("plugin", "broken", str(error))
 

@@ -1,0 +1,1 @@
+"""The adapter for the templates that ``torch.compile(mode="max-autotune")`` tunes."""

@@ -1,0 +1,132 @@
+"""Chooses whole rounds of configs, where many compile at once and a timing costs little."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from autotune_model.cost_models.arrays import Floats, numbered
+from autotune_model.cost_models.general.belief import WalkBelief
+from autotune_model.cost_models.general.space import SpaceModel
+from autotune_model.cost_models.learning.belief import Belief
+from autotune_model.search.trial import Request, Trial
+from autotune_model.tactics.candidate import Candidate
+
+# What a round's likeliest config must be expected to gain, as a share of the latency.
+COMPILING_ROUND_PRICE = 0.005
+COMPILED_PRICE = 0.0005
+MAX_ROUNDS = 3  # That compile, for up to MANY_CONFIGS. Each doubling beyond earns two more.
+MANY_CONFIGS = 256
+# A pick cuts the hopes of configs that differ in one parameter by this share, in two by its square.
+CROWDING = 0.4
+OPTIMISM = 2.0  # Standard deviations, of a round's boldest pick.
+SETTLED = 0.02  # A later size is done once a round gains less than this.
+NEAR_TIE = 0.03
+FINALISTS = 3
+
+
+def varied_best(belief: Belief, candidates: Sequence[Candidate], count: int) -> list[int]:
+    """The likeliest winners before any timing, and not too alike."""
+    leader = int(belief.cautious_mean.argmin())
+    gains = belief.expected_gains(leader).copy()
+    gains[leader] = math.inf
+    return _varied(gains, _codes(candidates), count)
+
+
+class RoundPlanner:
+    """For one problem. ``generosity`` divides the prices, and multiplies the rounds by its root."""
+
+    def __init__(self, trial: Trial[Any], width: int, generosity: float) -> None:
+        self._trial, self._width, self._generosity = trial, width, generosity
+        self._codes = _codes(trial.candidates)
+        doublings = max(math.log2(len(trial.candidates) / MANY_CONFIGS), 0)
+        self._rounds_left = round((MAX_ROUNDS + 2 * doublings) * math.sqrt(generosity))
+        is_general = isinstance(trial.belief, WalkBelief)
+        self._space = SpaceModel(trial.candidates) if is_general else None
+        self._best_us: list[float] = []  # After each round.
+        self._has_repeated = False
+
+    def next_batch(self, leader: int) -> list[Request]:
+        trial = self._trial
+        if len(trial.candidates) <= self._width:
+            picks = trial.untimed.tolist()
+        else:
+            picks = self._explore(self._space, leader) if self._space else self._likeliest(leader)
+        if picks:
+            self._rounds_left -= bool(trial.needs_compile[picks].any() or self._space)
+            trial.compile_ahead(np.array(picks))
+            return [Request(number, "it is among the likeliest to win") for number in picks]
+        return [Request(number, "to settle a tie") for number in self._ties()]
+
+    def _likeliest(self, leader: int) -> list[int]:
+        trial = self._trial
+        gains = np.where(trial.is_untimed, trial.belief.expected_gains(leader), -1.0)
+        if trial.is_untimed[leader]:
+            gains[leader] = math.inf
+        ready = np.where(trial.needs_compile, -1.0, gains)
+        ready[ready < COMPILED_PRICE / self._generosity] = -1.0
+        if ready.max() > 0:
+            return _varied(ready, self._codes, self._width // 2)
+        is_worth_it = self._rounds_left > 0 and (
+            gains.max() > COMPILING_ROUND_PRICE / self._generosity
+        )
+        if is_worth_it or not trial.standings():
+            return _varied(gains, self._codes, self._width)
+        return []
+
+    def _explore(self, space: SpaceModel, leader: int) -> list[int]:
+        """With no roofline, earlier sizes choose the first round, and its timings the others.
+
+        Sizes come in any order, so earlier ones are not trusted to end the search.
+        """
+        trial = self._trial
+        untimed, tried = trial.untimed, np.flatnonzero(~trial.is_untimed)
+        if not space.has_traits:
+            return list(untimed.tolist())
+        if trial.belief.is_informed and not len(tried):
+            hopes = trial.belief.expected_gains(leader) + COMPILED_PRICE
+            hopes[leader] = math.inf
+            return _varied(hopes * np.where(trial.needs_compile, 0.1, 1), self._codes, self._width)
+        if not trial.standings():
+            shuffled = np.random.default_rng(0).uniform(1, 1.1, len(trial.candidates))
+            return _varied(np.where(trial.is_untimed, shuffled, -1.0), self._codes, self._width)
+        latency_us = np.where(trial.is_working, trial.latency_us, math.inf)[tried]
+        *earlier_us, best_us = self._best_us = [*self._best_us, latency_us.min()]
+        has_settled = earlier_us and best_us > earlier_us[-1] * (1 - SETTLED / self._generosity)
+        if self._rounds_left <= 0 or (trial.belief.is_informed and has_settled):
+            return []
+        mean, variance = space.predict(tried, latency_us)
+        boldness = np.linspace(0, OPTIMISM / (1 + (self._rounds_left == 1)), self._width)
+        places: list[int] = []
+        for bound in (mean - boldness[:, None] * np.sqrt(variance))[: len(untimed), untimed]:
+            bound[places] = math.inf
+            places.append(int(bound.argmin()))
+        return list(untimed[places].tolist())
+
+    def _ties(self) -> list[int]:
+        trial = self._trial
+        if self._has_repeated:
+            return []
+        self._has_repeated = True
+        best = sorted(trial.standings(), key=trial.latency_us.item)[:FINALISTS]
+        tied = [i for i in best if trial.latency_us[i] < trial.latency_us[best[0]] * (1 + NEAR_TIE)]
+        return tied if len(tied) > 1 else []
+
+
+def _codes(candidates: Sequence[Candidate]) -> Floats:
+    """[parameter, config]: equal values have equal codes."""
+    configs = [{"": each.backend, **dict(each.parameters)} for each in candidates]
+    names = sorted({name for config in configs for name in config})
+    return np.array([numbered([each.get(name) for each in configs])[1] for name in names])
+
+
+def _varied(hopes: Floats, codes: Floats, count: int) -> list[int]:
+    """The most hopeful, each making those like it less so. A negative hope is never picked."""
+    hopes, picks = hopes.copy(), []
+    for _ in range(min(count, int((hopes >= 0).sum()))):
+        picks.append(pick := int(hopes.argmax()))
+        hopes[pick] = -1.0
+        differences = np.maximum((codes != codes[:, pick, None]).sum(axis=0), 1)
+        hopes *= 1 - CROWDING**differences
+    return picks
