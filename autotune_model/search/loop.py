@@ -18,7 +18,6 @@ from autotune_model.cost_models.predictor import Predictor, has_roofline
 from autotune_model.search.batches import BatchPlanner
 from autotune_model.search.between_buckets import extra_buckets, hopeless_tactics
 from autotune_model.search.prices import EFFORTS, THOROUGH, Effort, Prices
-from autotune_model.search.rounds import RoundPlanner
 from autotune_model.search.trial import NOISY_SD, Bench, Request, Trial
 from autotune_model.tactics.candidate import Candidate, Tactic
 from autotune_model.tactics.errors import InputError, TacticFailedError
@@ -125,7 +124,11 @@ class Search:
             planner = BatchPlanner(trial, THOROUGH if self.effort == "thorough" else 1.0)
             next_batch = partial(self._next_by_likeness, trial, planner)
         if (width := getattr(bench, "compile_width", 0)) and self.effort != "exhaustive":
-            rounds = RoundPlanner(trial, width, THOROUGH if self.effort == "thorough" else 1.0)
+            from autotune_model.search.rounds import RoundPlanner, fitting
+
+            fits = not problem.is_gemm or fitting(self.predictor.device, problem, candidates)
+            generosity = THOROUGH if self.effort == "thorough" else 1.0
+            rounds = RoundPlanner(trial, width, generosity, fits)
             next_batch = partial(lambda: rounds.next_batch(self._leader(trial)))
         while trial.is_working.any():
             if self.may_time(trial) and (batch := next_batch()):

@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from autotune_model.cost_models.arrays import Floats, numbered
+from autotune_model.cost_models.arrays import Bools, Floats, numbered
+from autotune_model.cost_models.gemm.kernels import operands_of
+from autotune_model.cost_models.gemm.parameters import named_geometry
 from autotune_model.cost_models.general.belief import WalkBelief
 from autotune_model.cost_models.general.space import SpaceModel
-from autotune_model.cost_models.learning.belief import Belief
+from autotune_model.cost_models.predictor import Predictor
 from autotune_model.search.trial import Request, Trial
 from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.device import Device
+from autotune_model.tactics.problem import Problem
 
 # What a round's likeliest config must be expected to gain, as a share of the latency.
 COMPILING_ROUND_PRICE = 0.005
@@ -22,22 +26,52 @@ MANY_CONFIGS = 256
 CROWDING = 0.4
 OPTIMISM = 2.0  # Standard deviations, of a round's boldest pick.
 SETTLED = 0.02  # A later size is done once a round gains less than this.
+MAX_ACCUMULATORS = 128  # For each thread. Twice as many spill.
+FIRST_ERROR = 0.1  # Of a roofline among the best configs, in log latency.
 NEAR_TIE = 0.03
 FINALISTS = 3
 
 
-def varied_best(belief: Belief, candidates: Sequence[Candidate], count: int) -> list[int]:
+def varied_best(
+    predictor: Predictor, problem: Problem, candidates: Sequence[Candidate], count: int
+) -> list[int]:
     """The likeliest winners before any timing, and not too alike."""
-    leader = int(belief.cautious_mean.argmin())
-    gains = belief.expected_gains(leader).copy()
-    gains[leader] = math.inf
-    return _varied(gains, _codes(candidates), count)
+    belief = predictor.belief(problem, candidates)
+    hopes = _first_hopes(belief.cautious_mean, fitting(predictor.device, problem, candidates))
+    return _varied(hopes, _codes(candidates), count)
+
+
+def _first_hopes(log_us: Floats, fits: Bools | bool) -> Floats:
+    """By prediction. Expected gains would favour the oddest configs, which are the least known."""
+    fitting_us = np.where(fits, log_us, math.inf)
+    hopes: Floats = np.exp((fitting_us.min() - fitting_us) / FIRST_ERROR)
+    return hopes
+
+
+def fitting(device: Device, problem: Problem, candidates: Sequence[Candidate]) -> Bools:
+    """What a roofline assumes: tiles are pipelined, and fit shared memory and registers."""
+    act_bytes, weight_bytes, _ = operands_of(problem)
+
+    def fits(tile_m: int = 0, tile_n: int = 0, tile_k: int = 0, **others: int) -> bool:
+        stage_bytes = tile_k * (tile_m * act_bytes + tile_n * weight_bytes)
+        threads = 32 * others.get("warps", 8)
+        is_held = device.sm_version >= 100 or tile_m * tile_n <= MAX_ACCUMULATORS * threads
+        # Before Hopper, the stage that is being multiplied is in registers.
+        stages = others.get("stages", 1) - (device.sm_version < 90)
+        is_pipelined = others.get("stages") != 1
+        return is_held and is_pipelined and stages * stage_bytes <= device.shared_bytes_per_sm
+
+    found = np.array([fits(**named_geometry(each)) for each in candidates])
+    return found if found.any() else ~found
 
 
 class RoundPlanner:
     """For one problem. ``generosity`` divides the prices, and multiplies the rounds by its root."""
 
-    def __init__(self, trial: Trial[Any], width: int, generosity: float) -> None:
+    def __init__(
+        self, trial: Trial[Any], width: int, generosity: float, fits: Bools | bool
+    ) -> None:
+        self._fits = fits
         self._trial, self._width, self._generosity = trial, width, generosity
         self._codes = _codes(trial.candidates)
         doublings = max(math.log2(len(trial.candidates) / MANY_CONFIGS), 0)
@@ -61,9 +95,10 @@ class RoundPlanner:
 
     def _likeliest(self, leader: int) -> list[int]:
         trial = self._trial
-        gains = np.where(trial.is_untimed, trial.belief.expected_gains(leader), -1.0)
-        if trial.is_untimed[leader]:
-            gains[leader] = math.inf
+        if not trial.standings():
+            hopes = _first_hopes(trial.belief.cautious_mean, self._fits)
+            return _varied(np.where(trial.is_untimed, hopes, -1.0), self._codes, self._width)
+        gains = np.where(trial.is_untimed, trial.belief.expected_gains(leader) * self._fits, -1.0)
         ready = np.where(trial.needs_compile, -1.0, gains)
         ready[ready < COMPILED_PRICE / self._generosity] = -1.0
         if ready.max() > 0:
@@ -71,7 +106,7 @@ class RoundPlanner:
         is_worth_it = self._rounds_left > 0 and (
             gains.max() > COMPILING_ROUND_PRICE / self._generosity
         )
-        if is_worth_it or not trial.standings():
+        if is_worth_it:
             return _varied(gains, self._codes, self._width)
         return []
 

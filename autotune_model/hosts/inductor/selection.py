@@ -19,8 +19,7 @@ from autotune_model.hosts.session import Session
 from autotune_model.search.rounds import varied_best
 from autotune_model.tactics import settings
 
-LEAST_SHORTLIST = 6
-SHORTLIST_PER_ROOT = 0.55  # Of the number of configs: 24 of 1,875.
+LEAST_SHORTLIST = 8
 _SHORTLIST_FACTORS = {"thorough": 2, "exhaustive": sys.maxsize}
 
 Precompile = Callable[[Sequence[Any]], Callable[[], Any]]  # It starts, and its result waits.
@@ -36,7 +35,7 @@ class Selections:
 
     def shortlist(self, op: str, configs: list[Any]) -> list[Any]:
         templates = [each for each in configs if describe.is_template_config(each)]
-        length = max(LEAST_SHORTLIST, round(SHORTLIST_PER_ROOT * math.sqrt(len(templates))))
+        length = max(LEAST_SHORTLIST, math.isqrt(len(templates)))
         length *= _SHORTLIST_FACTORS.get(settings.host_switch(), 1)
         if len(templates) <= length:
             return configs
@@ -46,8 +45,8 @@ class Selections:
         candidates = [describe.config_candidate(each) for each in templates]
         key = device, problem, length, hash(tuple(candidates))
         if key not in self._shortlists:
-            belief = search_of(self.session, device).predictor.belief(problem, candidates)
-            self._shortlists[key] = set(varied_best(belief, candidates, length))
+            predictor = search_of(self.session, device).predictor
+            self._shortlists[key] = set(varied_best(predictor, problem, candidates, length))
         dropped = {id(each) for i, each in enumerate(templates) if i not in self._shortlists[key]}
         for each in templates:
             each.annotations.update(left_out=len(dropped), is_left_out=id(each) in dropped)
