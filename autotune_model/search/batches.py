@@ -65,9 +65,7 @@ class BatchPlanner:
 
     def _second_sweep(self, leader: int) -> list[Request]:
         """Or one disturbed timing would hide a tactic from all later buckets."""
-        if self._belief.is_informed or not self._is_noisy or self._bench is None:
-            return []
-        if self._explorer:
+        if self._belief.is_informed or self._explorer or not (self._is_noisy and self._bench):
             return []
         behind = np.log(self._trial.latency_us / self._trial.latency_us[leader])
         launches = self._least_launches(leader)

@@ -11,7 +11,7 @@ from autotune_model.search.trial import Request, Trial
 TIMINGS = 100  # A config that fails counts too.
 RANDOM_TIMINGS = 12
 ROUND = 4  # As many as hosts compile at once.
-OPTIMISM = 1.5  # Standard deviations, falling to zero with the last timing.
+OPTIMISM = 5.0  # Standard deviations, of the boldest pick. It falls to zero with the last timing.
 
 
 class SpaceExplorer:
@@ -33,7 +33,7 @@ class SpaceExplorer:
             latency_us = np.where(trial.is_working, trial.latency_us, math.inf)[tried]
             mean, variance = self._model.predict(tried, latency_us)
             # The picks of one round range from the safest to the boldest.
-            boldness = OPTIMISM * 2 * math.sqrt(left / self._allowed) * np.linspace(0, 1, ROUND)
+            boldness = OPTIMISM * math.sqrt(left / self._allowed) * np.linspace(0, 1, ROUND)
             bounds = mean[untimed] - boldness[:left, None] * np.sqrt(variance[untimed])
             places: list[int] = []
             for bound in bounds:

@@ -127,7 +127,6 @@ class Trial(Generic[AnyBelief]):
         predicted_us = np.exp(self.belief.mean.take(numbers)).tolist()
         uncertainties = self.belief.sd.take(numbers).tolist()
         compiled = {self._compile_key[number] for number in numbers if self.needs_compile[number]}
-        self.prices.compiles += bool(compiled)
         results: Iterable[Sequence[float] | TacticFailedError]
         if self.batch_bench:
             is_guess = isinstance(self.belief, WalkBelief) and self.belief.is_first
@@ -144,10 +143,16 @@ class Trial(Generic[AnyBelief]):
         ):
             self._record(request, result, *predicted)
         if compiled:
+            waiting = self._keys_to_compile()
             for key in compiled:
                 self.needs_compile &= self._compile_key != key
             for number in np.flatnonzero(self.needs_compile).tolist() if self._hinted else ():
                 self.needs_compile[number] = not self.bench.is_compiled(self.candidates[number])
+            # A pool compiles others beside the ones that were asked for.
+            self.prices.compiles += waiting - self._keys_to_compile()
+
+    def _keys_to_compile(self) -> int:
+        return len(set(self._compile_key[self.needs_compile].tolist()))
 
     def _samples(self, number: int) -> Sequence[float] | TacticFailedError:
         if number in self.failures:

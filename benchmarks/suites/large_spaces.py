@@ -1,4 +1,7 @@
-"""One config space of thousands, beside Optuna's TPE and Kernel Tuner's strategies. No GPU."""
+"""One config space of thousands, beside Optuna's TPE and Kernel Tuner's strategies. No GPU.
+
+The rivals need `pip install optuna kernel-tuner`.
+"""
 
 import json
 import math

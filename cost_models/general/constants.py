@@ -22,10 +22,10 @@ class Constants:
     hint_weight: float = 0.6
     hint_sd: float = 0.4
     # What a timing must be expected to gain, as a share of the latency.
-    price: float = 0.0015  # If it takes REFERENCE_US.
-    price_exponent: float = 0.35  # Slow problems are allowed longer, by this power.
+    price: float = 0.0019  # If it takes REFERENCE_US.
+    price_exponent: float = 0.53  # Slow problems are allowed longer, by this power.
     live_price: float = 0.00065
-    spread_exponent: float = 3.0
+    spread_exponent: float = 3.6
     leap_gain: float = 0.0075
     leap_size: float = 0.3
     live_exponent: float = 0.06

@@ -13,8 +13,8 @@ from autotune_model.tactics.candidate import Candidate
 
 NOISE_VARIANCE = 0.01
 FIT_STEPS, FIT_RATE = 12, 0.15
-WEIGHT_SD = 1.5  # Of the logarithm of a feature's weight in the distance.
-TYPICAL_DISTANCE = 1.0  # Squared, between two configs, until timings say more.
+WEIGHT_SD = 0.9  # Of the logarithm of a feature's weight in the distance.
+TYPICAL_DISTANCE = 0.5  # Squared, between two configs, until timings say more.
 
 
 class SpaceModel:
