@@ -18,6 +18,8 @@ from autotune_model.tactics.geometry import Geometry
 
 # A fit reads a sample, so that its cost does not grow with the table.
 ROWS, FACTOR_ROWS, ANCHORS = 14000, 1000, 160
+CHUNK_ROWS = 256  # Few enough for the work on them to stay in the cache.
+LEAST_ROWS, ROWS_PER_NEAR_WINNER = 3000, 1.5
 SAMPLED_GAP = 0.3  # A row this far behind its problem's best is half as likely to be sampled.
 LEAST_KERNEL_ROWS = 8
 FACTOR_FIRMNESS = 1.0
@@ -47,7 +49,9 @@ class TableModel:
         self._goes_by_name = _hides_differences(rows.candidates)
         self._kernels: dict[Hashable, int] = {}
         kernels = np.array([number_of(self._key(each), self._kernels) for each in rows.candidates])
-        sample, points = sampled_points(rows, operands, ROWS)
+        near_winners = np.count_nonzero(rows.gap < SAMPLED_GAP)
+        count = min(ROWS, max(LEAST_ROWS, round(ROWS_PER_NEAR_WINNER * near_winners)))
+        sample, points = sampled_points(rows, operands, count)
         costs_us, measured = points[features.COSTS], rows.log_latency[sample]
         self.log_factors = roofline.fit_factors(
             costs_us[:, :FACTOR_ROWS], measured[:FACTOR_ROWS], log_factors, FACTOR_FIRMNESS
@@ -82,7 +86,11 @@ class TableModel:
     def _fit(self, points: Floats, error: Floats, noise_sd: Floats, kernels: Ints) -> None:
         self._anchors = self._covariance.embed(points[:, :ANCHORS])
         self._per_anchor_variance = 1 / variance([self._anchors]).astype(np.float32)
-        basis, closeness = self._basis(points)
+        basis = np.empty((len(error), len(self._per_anchor_variance)))
+        closeness = np.empty(basis.shape, dtype=np.float32)
+        for start in range(0, len(error), CHUNK_ROWS):
+            chunk = slice(start, start + CHUNK_ROWS)
+            basis[chunk], closeness[chunk] = self._basis(points[:, chunk])
         prior = basis[:ANCHORS] + np.diag(1e-4 / self._per_anchor_variance)
         basis /= noise_sd[:, None]
         family = np.linalg.solve(basis.T @ basis + prior, (error / noise_sd) @ basis)
@@ -94,10 +102,15 @@ class TableModel:
         self._weights = np.tile(family, (len(self._kernels) + 1, 1))
         self._misfits = np.tile(misfit @ closeness, (len(self._weights), 1, 1))
         self._misfits[:, 0] += self._misfits[:, 1] * NEW_KERNEL_SD**2
+        per_prior = np.linalg.inv(prior)
         for kernel in np.flatnonzero(np.bincount(kernels) >= LEAST_KERNEL_ROWS):
             rows = np.flatnonzero(kernels == kernel)
             own = basis[rows]
-            extra = np.linalg.solve(own.T @ own + prior, left[rows] @ own)
+            if len(rows) < len(prior):  # The same, by the smaller system.
+                spread = own @ per_prior
+                extra = np.linalg.solve(spread @ own.T + np.eye(len(rows)), left[rows]) @ spread
+            else:
+                extra = np.linalg.solve(own.T @ own + prior, left[rows] @ own)
             self._weights[kernel] += extra
             misfit[0, rows] = np.square((left[rows] - own @ extra) * NOISE_SD)
             self._misfits[kernel] = misfit[:, rows] @ closeness[rows]
