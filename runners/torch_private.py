@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 def _no_cuda(*arguments: object) -> Any:
@@ -25,6 +27,9 @@ raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream"
 # empty_strided(size, stride, dtype) on the current GPU: Inductor's again, and twice as fast.
 empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 empty_strided = guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+# For a tensor subclass that works below autograd.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 # FP8 on cuBLASLt or CUTLASS. It has no public name in torch 2.9.
 scaled_mm = torch._scaled_mm

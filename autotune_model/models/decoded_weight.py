@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from autotune_model.runners.torch_private import no_torch_function, tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
     from autotune_model.models.linear_layer import NVFP4Linear
@@ -23,7 +24,7 @@ class DecodedWeight(Tensor):
 
     layer: "NVFP4Linear"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def of(cls, layer: "NVFP4Linear") -> "DecodedWeight":

@@ -13,6 +13,7 @@ from autotune_model.models.linear_layer import NVFP4Linear
 from autotune_model.models.originals import shallow_copy
 from autotune_model.ops.runtime import tuning_max_tokens
 from autotune_model.runners import nvfp4
+from autotune_model.runners.torch_private import no_torch_function
 
 # Above this, eager kernels lose more on strided inputs than the one GEMM gains. On an H200, a
 # Llama 8B layer is 13% quicker joined at one token, level at 1,024, and 5% slower at 2,048.
@@ -23,7 +24,7 @@ FEATURE_MULTIPLE = 8  # Keeps each layer's weight and output on a 16-byte bounda
 class Columns(Tensor):
     """One layer's part of the output. A parent may ``view`` it as if it were contiguous."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def view(self, *shape: Any, **named: Any) -> Tensor:
         if named or isinstance(shape[0], torch.dtype):
