@@ -59,7 +59,11 @@ class BatchPlanner:
     def _first_sweep(self, leader: int) -> list[Request]:
         trial = self._trial
         ready = trial.untimed[~trial.needs_compile[trial.untimed]]
-        if self._belief.is_informed or len(ready) > MAX_FIRST_SWEEP:
+        if self._belief.is_informed or not len(ready):
+            return []
+        if self._belief.is_sum:
+            ready = self._belief.spanning(ready)
+        elif len(ready) > MAX_FIRST_SWEEP:
             return []
         return [Request(number, "nothing is known of it") for number in ready.tolist()]
 
@@ -96,7 +100,7 @@ class BatchPlanner:
         # Any tactic may leap ahead, as when a tile is filled at last.
         leap = constants.leap_gain * abs(belief.e_folds) * is_untimed
         leap *= np.exp(np.minimum(ahead, 0) / constants.leap_size)
-        unexplored = 1 - belief.likeness(list(belief.timings)).max(axis=0)
+        unexplored = belief.unexplored
         variance, with_leader = belief.variance, belief.covariance([leader])[0]
         apart = np.maximum(variance + variance[leader] - 2 * with_leader, 1e-10)
         launches = self._launches(apart, self._least_launches(leader))

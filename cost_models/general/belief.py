@@ -150,6 +150,15 @@ class WalkBelief:
         timed = self.numbers[list(self.timings)]
         return max(float((self._walk.floor[timed] - self._solution.mean[timed]).max()), 0.0)
 
+    def spanning(self, indices: Ints) -> Ints:
+        """The fewest of these whose timings tell them all."""
+        return indices[self._walk.likeness.spanning(self.numbers[indices])]
+
+    @property
+    def unexplored(self) -> Floats:
+        """From 0 for a timed tactic to 1 for one that is like none of them."""
+        return 1 - self._walk.likeness.nearest(self.numbers[list(self.timings)])[self.numbers]
+
     def likeness(self, indices: Sequence[int]) -> Floats:
         """Of these with each candidate."""
         return self._walk.likeness.rows(self.numbers[indices])[:, self.numbers]

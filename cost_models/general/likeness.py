@@ -29,6 +29,18 @@ class Likeness:
     def is_sum(self) -> bool:
         return len(self._parts) > 1
 
+    def spanning(self, numbers: Ints) -> Ints:
+        """Places among these that hold each variant of each part: all, unless tactics are sums."""
+        firsts = [np.unique(part.variant[numbers], return_index=True)[1] for part in self._parts]
+        return np.flatnonzero(np.bincount(np.concatenate(firsts)))
+
+    def nearest(self, numbers: Ints) -> Floats:
+        """Each tactic's likeness to the nearest of these, part by part."""
+        if not self.is_sum:
+            nearest: Floats = self.rows(numbers).max(axis=0)
+            return nearest
+        return self._weights @ [part.rows(numbers).max(axis=0) for part in self._parts]
+
     def rows(self, numbers: Ints) -> Floats:
         if self._all is not None:
             return self._all[numbers]
@@ -47,7 +59,8 @@ class _Part:
         mean_distance = 2 * share * (1 - share) @ weights
         self._weighted = self._marks * (weights * constants.decay / max(mean_distance, 1e-9))
         self._size = self._weighted.sum(axis=1)
-        if not len(weights):  # Nothing tells them apart, which does not make them the same.
+        # Only a name tells some apart, which does not make them the same.
+        if not len(weights) or any(map(_is_identity, columns)):
             self._own = 1 - np.exp(-constants.decay)
 
     def rows(self, numbers: Ints) -> Floats:
@@ -90,6 +103,10 @@ def _marks(columns: Sequence[_Column], count: int) -> tuple[Floats, Floats]:
             found[key] = max(found.get(key, 0.0), weight)
     marks = np.frombuffer(b"".join(found), dtype=bool).reshape(len(found), count)
     return marks.T.astype(float), np.array(list(found.values()))
+
+
+def _is_identity(column: _Column) -> bool:
+    return sum(isinstance(value, str) for value in set(column)) > MAX_QUESTIONS
 
 
 def _questions(column: _Column) -> Iterator[tuple[dict[Hashable, bool], float]]:
