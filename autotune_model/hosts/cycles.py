@@ -19,7 +19,12 @@ class Cycles:
 
     def __init__(self) -> None:
         self._laps = 0
-        self._is_notable = False
+        self._is_notable = self._was_ever_notable = False
+
+    def start_layer(self) -> None:
+        """An op whose first layer showed no cycle has none."""
+        if self._was_ever_notable:
+            self._laps = 0
 
     @property
     def wants_lap(self) -> bool:
@@ -38,6 +43,7 @@ class Cycles:
         )
         cyclic = max(variance - noise, 0.0)
         self._is_notable = cyclic > NOTABLE_SD**2
+        self._was_ever_notable |= self._is_notable
         if not self._is_notable:
             return None
         by_place = {(first_launch + i) % PERIOD: each for i, each in enumerate(excess)}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from autotune_model.hosts.bench import COMPILE_S, SweepRun
-from autotune_model.hosts.stepping_aside import FEW_TACTICS
+from autotune_model.hosts.stepping_aside import FEW_TACTICS, is_raced
 from autotune_model.hosts.sweep import DEFAULT_TACTIC, Gemm, Sweep, as_key
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry
@@ -28,7 +28,7 @@ class Field(NamedTuple):
     problem: Problem
     with_roofline: dict[int, Candidate]
     others: dict[int, Candidate]
-    finalists: dict[int, Candidate]  # Always timed: defaults, and kernels that change by bucket.
+    finalists: dict[int, Candidate]  # Always timed: a few, defaults, and kernels that change.
 
 
 @dataclass
@@ -37,9 +37,13 @@ class LayerTactics:
 
     known: dict[Hashable, Candidate] = field(default_factory=dict)
     slow_launches: dict[str, int] = field(default_factory=dict)  # By backend.
-    changing: set[str] = field(
-        default_factory=set
-    )  # Backends whose list means more than one thing.
+    # Backends whose list means more than one thing.
+    changing: set[str] = field(default_factory=set)
+    winners_us: dict[int, float] = field(default_factory=dict)  # By tokens.
+
+    def least_us(self, tokens: int) -> float:
+        """More tokens take no less time."""
+        return max((us for m, us in self.winners_us.items() if m <= tokens), default=0.0)
 
 
 def problem_of(sweep: Sweep) -> Problem:
@@ -94,11 +98,14 @@ def field_of(run: SweepRun, problem: Problem, gemm: Gemm | None, layer: LayerTac
         for position, (runner, tactic) in enumerate(sweep.entries)
         if position not in with_roofline
     }
+    runners, tactics = zip(*sweep.entries, strict=True)
+    if run.has_short_timer and is_raced(tactics) and not any(map(sweep.has_pool, runners)):
+        return Field(problem, with_roofline, {}, dict(_named(sweep, keys, decoded)))
     if new := {position: key for position, key in keys.items() if key not in layer.known}:
         for position, candidate in _described(run, dict(_named(sweep, new, decoded)), layer):
             layer.known[keys[position]] = candidate
     others = {position: layer.known[key] for position, key in keys.items() if key in layer.known}
-    if run.has_short_timer and (sweep.timer.is_graph or problem.m <= MAX_RECAPTURE_TOKENS):
+    if run.has_short_timer and problem.m <= MAX_RECAPTURE_TOKENS:
         _find_changing(run, {i: each for i, each in others.items() if i not in new}, layer)
     finalists = {
         position: each

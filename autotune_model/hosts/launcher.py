@@ -1,87 +1,25 @@
 """The steps that run a host's tactics on this rank. Every rank of a group takes the same steps."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from autotune_model import timing
 from autotune_model.hosts import capture
 from autotune_model.hosts.cycles import LAP, Cycles, mean_factor
-from autotune_model.hosts.sweep import HostTimer, Sweep
+from autotune_model.hosts.short_timer import ShortTimer
+from autotune_model.hosts.sweep import Sweep
 from autotune_model.tactics.kernel_launch import Signature
-
-SHORT_GRAPH_US = 3000.0  # A graph's first replay can take 50 us more, so a short one runs twice.
-EVICTION_US = 40.0
-NODE_US = 12.0  # To record an event, or to instantiate a graph's node.
 
 
 class FirstLaunch(NamedTuple):
     has_run: bool
     seconds: float
     kernels: Signature
-
-
-class ShortTimer:
-    """Times a batch in a host's mode. It serves one op, and holds memory until it is closed."""
-
-    def __init__(self, host: HostTimer) -> None:
-        # Not the timer itself, which holds the first bucket's inputs.
-        self._is_graph, self._is_cold, self._repeats = host.is_graph, host.is_cold, host.repeats
-        self._queued = None if host.is_graph else timing.QueuedTimer(host.is_cold)
-        self._graphs = timing.Timer(host.mode) if host.is_graph else None
-        self._events_us: float | None = None
-
-    def cost_us(self, latency_us: Any, launches: Any) -> Any:
-        """Of arrays."""
-        each_us = latency_us + EVICTION_US * self._is_cold
-        if self._queued:
-            return each_us.clip(self._queued.launch_us) * launches + NODE_US
-        return (2 * each_us + timing.FIRST_LAUNCH_US) * (launches + 0.5) + NODE_US
-
-    def time_us(
-        self, launches: Sequence[Sequence[timing.Call]], expected_us: Sequence[float]
-    ) -> list[float]:
-        """Of one launch of each, or nan."""
-        if self._is_cold:  # Each launch is a sample of its own, after an eviction.
-            pairs = zip(launches, expected_us, strict=True)
-            groups, group_us = zip(*(([it], us) for each, us in pairs for it in each), strict=True)
-            samples = iter(self._groups_us(groups, group_us))
-            return [_median(list(islice(samples, len(each)))) for each in launches]
-        if self._events_us is None:  # What the events around a group add to it.
-            found = self._groups_us([[timing.idle], [timing.idle] * 5] * 4, [0.0] * 8)
-            once_us, often_us = _median(found[2::2]), _median(found[3::2])
-            self._events_us = once_us - (often_us - once_us) / 4
-        totals = [len(each) * us for each, us in zip(launches, expected_us, strict=True)]
-        # Or a tactic would gain by being timed over more launches.
-        return [
-            max(us - self._events_us * (1 - len(each) / self._repeats), us / 2) / len(each)
-            for each, us in zip(launches, self._groups_us(launches, totals), strict=True)
-        ]
-
-    def close(self) -> None:
-        self._queued = self._graphs = None
-        if self._is_graph or self._is_cold:
-            torch.cuda.empty_cache()
-
-    def _groups_us(
-        self, groups: Sequence[Sequence[timing.Call]], expected_us: Sequence[float]
-    ) -> list[float]:
-        if self._queued:
-            return self._queued.time_us(groups, expected_us)
-        assert self._graphs
-        sample = self._graphs.batch_sampler([[timing.idle], *groups])  # The first runs 4 us long.
-        return (sample() if sum(first := sample()) < SHORT_GRAPH_US else first)[1:]
-
-
-def _median(samples: Sequence[float]) -> float:
-    return math.nan if any(map(math.isnan, samples)) else statistics.median(samples)
 
 
 class Launcher:
@@ -94,6 +32,7 @@ class Launcher:
         self._has_run: set[int] = set()
         self._cycles = cycles
         self._launches = 0  # Of this bucket so far, captured or run.
+        self._in_graph: bool | None = None
         self._factors: list[float] | None = None
         # Several runners, or several copies of the inputs, would have cycles of their own.
         self._may_lap = cycles.wants_lap and not sweep.timer.is_cold
@@ -139,7 +78,9 @@ class Launcher:
             firsts[group] = self._launches - copy
             self._launch(positions[group], copy)
 
-        is_graph = self._sweep.timer.is_graph
+        if self._in_graph is None:  # For the whole bucket, whose timings must be comparable.
+            self._in_graph = bool(self._short_timer().needs_graph(min(expected_us)))
+        is_graph = self._in_graph
         with self._sweep.timer.scope():
             for position in positions if is_graph else ():
                 self._warm_up(position)  # A first launch sets up what a capture may not.
@@ -149,7 +90,7 @@ class Launcher:
             ]
             sound = set(positions) - self.errors.keys()
             try:
-                latencies_us = self._short_timer().time_us(groups, expected_us)
+                latencies_us = self._short_timer().time_us(groups, expected_us, is_graph)
             finally:  # In a graph, the capture is to blame, and the host may do better.
                 broken = sound & self.errors.keys() if is_graph else ()
                 for position in broken:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune_model.hosts.answer import Answer
 from autotune_model.hosts.session import Session
-from autotune_model.hosts.stepping_aside import repays_loading, why_leave_alone
+from autotune_model.hosts.stepping_aside import is_raced, repays_loading, why_leave_alone
 
 if TYPE_CHECKING:
     from autotune_model.hosts.sweep import Sweep
@@ -74,11 +74,11 @@ class Shortener:
             self.leave_alone(op, reason)
         return not reason and not self.session.has_failed(op)
 
-    def get_ready(self, op: str) -> "SweepSearch":
+    def get_ready(self, op: str, tactics: Sequence[object]) -> "SweepSearch":
         # A full collection takes 0.2 s in a server, and in mid-batch it starves the GPU.
         self._has_paused_gc |= gc.isenabled()
         gc.disable()
-        if "autotune_model.search" not in sys.modules and not self._searches:
+        if not ("autotune_model.search" in sys.modules or self._searches or is_raced(tactics)):
             # A runner's first launch loads its kernels, which takes longer and needs no GIL.
             threading.Thread(target=_preload).start()
         from autotune_model.hosts.sweep_search import SweepSearch
@@ -90,7 +90,9 @@ class Shortener:
     def search(self, sweep: "Sweep", group: Any = None) -> Answer | None:
         """None if the host must sweep it after all. Every rank of ``group`` must call this."""
         op = sweep.op
-        answer, reason = self.get_ready(op).run(sweep, group)
+        answer, reason = self.get_ready(op, [each.tactic for each in sweep.entries]).run(
+            sweep, group
+        )
         if reason:
             self._stepped_aside[op] = reason
             self.leave_alone(op, reason)

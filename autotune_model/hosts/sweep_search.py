@@ -12,9 +12,11 @@ from autotune_model.hosts.answer import Answer
 from autotune_model.hosts.audit import audit
 from autotune_model.hosts.bench import Compiles, HostBench, ShortBench, StepAsideError, SweepRun
 from autotune_model.hosts.cycles import Cycles
-from autotune_model.hosts.launcher import Launcher, ShortTimer
+from autotune_model.hosts.final import final
+from autotune_model.hosts.launcher import Launcher
 from autotune_model.hosts.ranks import Ranks
 from autotune_model.hosts.session import Learnt, Session, effort_named
+from autotune_model.hosts.short_timer import ShortTimer
 from autotune_model.hosts.stepping_aside import LEAST_TIMING_S
 from autotune_model.hosts.sweep import Sweep
 from autotune_model.tactics import settings
@@ -22,11 +24,6 @@ from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.problem import Problem, layer_of
-
-# For each finalist, in up to as many launches as the host would make.
-HEAT_US, FINAL_US = 80.0, 600.0
-MAX_FINALISTS = 3
-CLOSE = 1.05
 
 
 class SweepSearch:
@@ -68,7 +65,8 @@ class SweepSearch:
         return Answer({i: us / 1e3 for i, us in latencies_us.items()}, errors), None
 
     def release_memory(self) -> None:
-        timer, self._short_timer, self._cycles = self._short_timer, None, Cycles()
+        timer, self._short_timer = self._short_timer, None
+        self._cycles.start_layer()
         if timer is not None:
             timer.close()
 
@@ -82,7 +80,8 @@ class SweepSearch:
         is_short = sweep.timer.is_plain and device.sm_count > 0 and not self._needs_host_timer
         run = SweepRun(sweep, ranks, self._compiles, is_short, self._is_nested)
         problem, gemm = describe.problem_of(sweep), sweep.gemm()
-        field = describe.field_of(run, problem, gemm, self._layers[layer_of(problem)])
+        layer = self._layers[layer_of(problem)]
+        field = describe.field_of(run, problem, gemm, layer)
         finalists, regrets = list(field.finalists), [0.0]
         latencies_us = dict.fromkeys(range(len(sweep.entries)), 0.0)
         groups = [(problem, field.others)]
@@ -95,11 +94,12 @@ class SweepSearch:
                 finalists.insert(0, winner)
                 regrets.append(regret)
                 latencies_us |= expected_us
-        winner_or_none = self._final(run, finalists)
+        winner_or_none = final(run, finalists, layer.least_us(problem.m))
         self._needs_host_timer |= is_short and not run.has_short_timer
         if winner_or_none is None:
             return None
         winner, winner_us = winner_or_none, run.latency_us(winner_or_none)
+        layer.winners_us[problem.m] = winner_us
         summary.problems += 1
         summary.tactics += len(sweep.entries)
         summary.tried += len(run.samples_us)
@@ -153,28 +153,6 @@ class SweepSearch:
         gains = trial.belief.expected_gains(winner)[trial.is_working]
         expected_us = map(math.exp, trial.belief.mean.tolist())
         return positions[winner], float(gains.max()), dict(zip(positions, expected_us, strict=True))
-
-    def _final(self, run: SweepRun, finalists: list[int]) -> int | None:
-        """The groups' winners side by side, and for as long as another rank's would be timed."""
-        if len(finalists) == 1 and finalists[0] in run.samples_us and not run.sweep.is_compared:
-            return finalists[0]
-        # Among many, a short heat comes first.
-        for budget_us in (HEAT_US, FINAL_US)[len(finalists) <= MAX_FINALISTS :]:
-            if not finalists:
-                return None
-            known_us = min(map(run.latency_us, finalists))
-            launches = int(min(max(budget_us / known_us, 2), run.sweep.timer.repeats))
-            expected_us = known_us if known_us < math.inf else 0.0
-            for position in finalists:
-                if run.latency_us(position) < math.inf:
-                    del run.samples_us[position]
-            run.time_us(finalists, [launches] * len(finalists), [expected_us] * len(finalists))
-            ranked = sorted(finalists, key=run.latency_us)
-            limit_us = CLOSE * run.latency_us(ranked[0])
-            finalists = [each for each in ranked[:MAX_FINALISTS] if run.latency_us(each) < limit_us]
-            if not run.has_short_timer or (len(finalists) == 1 and not run.sweep.is_compared):
-                break
-        return finalists[0] if finalists else None
 
     def _sweep_s(
         self,

@@ -17,6 +17,7 @@ MAX_LAUNCHES = 16
 MAX_BATCH, MAX_RIVALS = 12, 32
 MAX_REQUESTS_OF_ONE_TACTIC = 4
 MAX_FIRST_SWEEP = 128  # Tactics. A layer's first bucket is its cheapest, and shows them all.
+FEW_COMPILES = 2  # So few have no kin to be judged by.
 LARGE_SPACE = 512
 ANCHOR_TIMINGS = 3  # They show how noisy the timer is here.
 SECOND_CHANCE = math.log(3.5)  # A first timing may have been disturbed by up to this.
@@ -58,7 +59,9 @@ class BatchPlanner:
 
     def _first_sweep(self, leader: int) -> list[Request]:
         trial = self._trial
-        ready = trial.untimed[~trial.needs_compile[trial.untimed]]
+        ready = trial.untimed
+        if np.count_nonzero(trial.needs_compile) > FEW_COMPILES:
+            ready = ready[~trial.needs_compile[ready]]
         if self._belief.is_informed or not len(ready):
             return []
         if self._belief.is_sum:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -73,7 +74,8 @@ def launch_every_kernel(dtype):
                     runner.bind(problem, device, candidate.tactic)(*operands, out)
         act, weight, act_sf, weight_scale, alpha, _ = operands
         if act_sf is None:
-            with named(problem, "FP8"):
+            # Only our two conversions. The GEMM between them is cuBLASLt's.
+            with named(problem, "FP8"), mock.patch.object(fp8, "scaled_mm"):
                 fp8.gemm_on_gpu(act, weight[:128], weight_scale, alpha[:1], None)
         else:
             x = torch.empty(problem.m, problem.k, dtype=torch.bfloat16, device="cuda")

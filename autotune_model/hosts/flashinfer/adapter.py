@@ -198,7 +198,7 @@ class _Call:
                 self._op, self._runners, tactics, self._delay_us(), bool(has_buckets)
             )
             if is_wanted or (group is not None and entries):
-                self._shortener.get_ready(self._op)
+                self._shortener.get_ready(self._op, tactics)
                 sweep = self._sweep(entries, host_profile)
         if group is None:
             return sweep

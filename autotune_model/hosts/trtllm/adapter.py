@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from autotune_model.hosts.answer import Answer
 from autotune_model.hosts.patching import misfit_methods, shadowed
 from autotune_model.hosts.shortener import Shortener
+from autotune_model.hosts.stepping_aside import may_compile
 
 if TYPE_CHECKING:
     from autotune_model.hosts.sweep import Sweep
@@ -157,7 +158,7 @@ class _Adapter:
             self._pass.is_wanted = self._shortener.takes_on(
                 op, last.runners, tactics, self._delay_us(config), has_buckets
             )
-            if self._is_shared(config) and any(_may_compile(each) for each in tactics):
+            if self._is_shared(config) and any(may_compile(each) for each in tactics):
                 self._shared_buckets.setdefault(op, {})[id(last.profile)] = last.profile
         return share
 
@@ -233,7 +234,7 @@ class _Adapter:
         is_hit, index, tactic, _ = self._tuner.profiling_cache.search_cache(
             op, runners, profile.get_opt_shapes(), config, apply_map_to_tuning_buckets=False
         )
-        if is_hit and _may_compile(tactic):
+        if is_hit and may_compile(tactic):
             tensors = self._tuner._prepare_input_tensors(profile, inputs)
             tensors = config.inputs_pre_hook(tensors) if config.inputs_pre_hook else tensors
             if "do_preparation" in inspect.signature(runners[index].forward).parameters:
@@ -281,11 +282,3 @@ class _Adapter:
             ),
             is_compared=self._is_shared(config) or len(current.runners) > 1,
         )
-
-
-def _may_compile(tactic: object) -> bool:
-    """An index, with or without its backend's name, is of a kernel that was built ahead."""
-    match tactic:
-        case int() | (str(), int()):
-            return False
-    return True

@@ -6,13 +6,14 @@ import json
 import logging
 import statistics
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 from autotune_model.cost_models.tables import read_table
-from autotune_model.hosts import describe
+from autotune_model.hosts import capture, describe
 from autotune_model.hosts.plugin import install, uninstall
 from autotune_model.measure.replay import Recording
 from autotune_model.tactics import settings
@@ -105,6 +106,25 @@ def test_it_takes_a_fraction_of_the_gpus_time_for_nearly_the_best(
     assert search_us < sweep_us / (6 if is_graph else 15)
     assert statistics.mean(op.regrets(winners)) < 0.01
     assert op.prepared == [(tokens, 2) for tokens in BUCKETS]
+
+
+def test_a_few_tactics_are_all_timed_and_none_is_captured(op, gpu, monkeypatch):
+    monkeypatch.setattr(capture, "signature_of", lambda launch: 1 / 0)
+    op.tactics = op.tactics[::8]
+    sweep_us, _ = gpu_us(gpu, op.tune)
+    install()
+    search_us, winners = gpu_us(gpu, op.tune)
+    assert max(op.regrets(winners)) == 0
+    assert search_us < sweep_us / 5
+
+
+def test_a_long_call_is_launched_once_or_twice_also_where_the_host_uses_graphs(host, gpu, experts):
+    op, launches = Op(host, gpu, experts, use_cuda_graph=True), Counter()
+    op.tactics = op.tactics[::8]
+    op.before_launch = lambda tokens, tactic: launches.update([(tokens, tactic)]) or 10.0
+    install()
+    assert max(op.regrets(op.tune())) == 0
+    assert {launches[2048, tactic] for tactic in op.tactics} <= {1, 2}
 
 
 def test_the_hosts_cache_holds_a_measured_time(op, tmp_path):

@@ -19,7 +19,7 @@ PROBLEM = Problem(4, 1024, 2048)
 
 
 @pytest.mark.parametrize("name", [*LINES, "flashinfer"])
-def test_the_winner_is_found_in_few_timings_and_is_right(name, caplog):
+def test_the_winner_is_found_in_few_timings_and_is_right(name, caplog, saved):
     if name == "flashinfer":
         pytest.importorskip("flashinfer.autotuner")
     operands = random_operands(PROBLEM, "cuda")
@@ -31,8 +31,10 @@ def test_the_winner_is_found_in_few_timings_and_is_right(name, caplog):
         host.tune([inputs])
         winner = host.choose(inputs)
     assert "standing aside" not in caplog.text
-    assert len(timings) < len(host.runner.get_valid_tactics(inputs, None))  # For three buckets.
-    assert (4, winner) in {(m, tactic) for m, _, _, tactic, _ in timings}
+    assert not timings  # By the host's timer.
+    (summary,) = saved()["ops"]
+    assert summary["problems"] == 3
+    assert summary["tried"] < summary["tactics"] / 3
     assert matches_reference(operands, host.runner(inputs, tactic=winner))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from autotune_model.hosts.capture import signature_of
-from autotune_model.hosts.launcher import ShortTimer
+from autotune_model.hosts.short_timer import ShortTimer
 from autotune_model.hosts.sweep import HostTimer
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +28,10 @@ def short_timer(is_graph, is_cold):
 def test_each_tactic_of_a_batch_gets_its_own_time(is_graph, is_cold):
     spin(1000)
     launches = [[partial(spin, us)] * count for us in SPINS_US for count in (1, 8)]
-    found = short_timer(is_graph, is_cold).time_us(launches, [0.0] * len(launches))
+    timer = short_timer(is_graph, is_cold)
+    # Another process on the GPU can only lengthen a timing.
+    tries = [timer.time_us(launches, [0.0] * len(launches), is_graph) for _ in range(9)]
+    found = [min(filter(math.isfinite, each)) for each in zip(*tries, strict=True)]
     once, often = found[::2], found[1::2]
     assert once == pytest.approx(often, rel=0.1, abs=2)
     # The clock's rate and the fixed cost cancel.
@@ -37,7 +40,7 @@ def test_each_tactic_of_a_batch_gets_its_own_time(is_graph, is_cold):
 
 def test_a_call_that_synchronises_is_left_to_the_hosts_timer():
     launches = [[torch.cuda.synchronize], [partial(spin, 60)]]
-    synchronising, plain = short_timer(False, False).time_us(launches, [0.0, 0.0])
+    synchronising, plain = short_timer(False, False).time_us(launches, [0.0, 0.0], False)
     assert math.isnan(synchronising)
     assert plain > 0
 
