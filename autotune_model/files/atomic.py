@@ -39,7 +39,7 @@ def replacing(path: Path | str, *, sync: bool = True) -> Iterator[BinaryIO]:
             return
         remove_abandoned_drafts(target.parent)
         with _draft(target.parent) as (draft, file):
-            keeps_owner = _take_owner_and_mode(file, target)
+            keeps_owner = take_owner_and_mode(file, target)
             yield file
             file.flush()
             if sync:
@@ -89,7 +89,7 @@ def _draft(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
                 draft.unlink(missing_ok=True)
 
 
-def _take_owner_and_mode(file: BinaryIO, target: Path) -> bool:
+def take_owner_and_mode(file: BinaryIO, target: Path) -> bool:
     """False if the target is someone else's, or has other names."""
     if not target.exists():
         return True
@@ -114,15 +114,18 @@ def _renamed(draft: Path, target: Path) -> bool:
 
 
 def _overwrite(target: Path, content: bytes) -> None:
-    """For a file that must stay the same file. It grows first, so a full disk changes nothing."""
+    """For a file that must stay the same file. After a fault or Ctrl-C, it is put back."""
     with target.open("r+b", buffering=0) as file:
-        old_size = file.seek(0, os.SEEK_END)
+        old = file.readall()
         try:
-            _write_all(file.fileno(), content[old_size:], old_size)
-        except OSError:
-            file.truncate(old_size)
+            # Growing comes first, since that is what a full disk refuses.
+            _write_all(file.fileno(), content[len(old) :], len(old))
+            _write_all(file.fileno(), content[: len(old)], 0)
+        except BaseException:
+            file.truncate(len(old))
+            with suppress(OSError):  # It stops where the new content did.
+                _write_all(file.fileno(), old, 0)
             raise
-        _write_all(file.fileno(), content[:old_size], 0)
         file.truncate(len(content))
 
 

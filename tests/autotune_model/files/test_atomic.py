@@ -68,3 +68,31 @@ def test_a_killed_writers_draft_goes_with_the_next_write_and_a_live_ones_stays(p
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     assert run_child(tmp_path, "write_file('/dev/stdout', b'piped')").stdout == "piped"
+
+
+@pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize("content", [b"NEW", b"NEW AND MUCH LONGER"])
+def test_a_file_that_is_rewritten_in_place_is_put_back(path, monkeypatch, fault, content):
+    """On a copy-on-write disk, even the bytes that a file already has can find no room."""
+    os.link(path, path.with_name("other name"))
+    pwrite, faults = os.pwrite, [fault]
+
+    def failing_part_way(descriptor, data, offset):
+        if offset == 0 and faults:
+            pwrite(descriptor, data[:2], offset)
+            raise faults.pop()
+        return pwrite(descriptor, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", failing_part_way)
+    with pytest.raises(type(fault)):
+        write_file(path, content)
+    assert path.read_bytes() == b"old content"
+
+
+@as_root
+def test_a_size_limit_spares_a_file_in_a_folder_that_takes_no_draft(path):
+    path.chmod(0o666)
+    path.parent.chmod(0o755)
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (4, 4)); os.chroot('.'); os.setuid(65534)\n"
+    assert "File too large" in run_child(path.parent, limit + "write_file('file', bytes(8))").stderr
+    assert path.read_bytes() == b"old content"
