@@ -35,6 +35,11 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 scaled_mm = torch._scaled_mm
 
 
+def version_of(tensor: Tensor) -> int:
+    """Rises with each change in place. Tensors made in inference mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Tells whether other tensors have these sizes, strides, dtypes and devices.
 

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 Group = tuple[nn.Module, list[str]]  # A parent, and its children that share an input.
 _NOTABLE_SHARE = 0.1  # Of a model's bytes, left for a reason that the user did not give.
+# Under the global scale of a still larger layer, a layer's block scales would start to underflow.
+_MAX_SHARED_RATIO = 256
 _SPARE_BYTES = 4 << 30  # For quantising the largest module.
 
 
@@ -92,8 +94,9 @@ def _quantized(
     for parent, children in sharing_scales:
         layers = [getattr(parent, child) for child in children]
         largest = [live_weight_and_bias(layer)[0].detach().abs().max().float() for layer in layers]
-        scale = nvfp4.global_scale_of(torch.stack([each.cpu() for each in largest]))
-        scales |= {layer: scale.to(_device_of(layer)) for layer in layers}
+        amax = torch.stack([each.cpu() for each in largest])
+        if ((amax == 0) | (amax * _MAX_SHARED_RATIO >= amax.max())).all():
+            scales |= {layer: nvfp4.global_scale_of(amax).to(_device_of(layer)) for layer in layers}
     replacements: dict[nn.Module, QuantizedModule] = {}
     by_weight: dict[int, NVFP4Linear] = {}
     for module in found.chosen:

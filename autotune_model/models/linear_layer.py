@@ -18,7 +18,12 @@ from autotune_model.models.layer_tensors import (
     quantize_layer,
     read_layer,
 )
-from autotune_model.models.originals import live_weight_and_bias
+from autotune_model.models.originals import (
+    hand_over,
+    has_own_forward,
+    live_weight_and_bias,
+    with_own_hooks,
+)
 from autotune_model.models.quantized_module import (
     SIXTEEN_BITS,
     Activations,
@@ -128,12 +133,18 @@ class NVFP4Linear(QuantizedModule):
         activations: Activations = "auto",
     ) -> "NVFP4Linear":
         """``input_amax`` is the largest input magnitude that calibration saw, if there was any."""
+        if type(linear).forward is not nn.Linear.forward or has_own_forward(linear):
+            raise InputError(
+                f"This {type(linear).__name__} has a forward of its own, which would be lost"
+            )
         weight, bias = live_weight_and_bias(linear)
         tensors = quantize_layer(weight, bias)
         if input_amax is not None:
             amax = checked_global_scale("input_amax", input_amax)
             tensors = replace(tensors, input_global_scale=nvfp4.global_scale_of(amax))
-        return cls.from_tensors(tensors, weight.device, weight.dtype, activations)
+        layer = cls.from_tensors(tensors, weight.device, weight.dtype, activations)
+        hand_over(with_own_hooks(linear), layer)
+        return layer
 
     @classmethod
     def from_checkpoint(

@@ -62,6 +62,13 @@ def without_weights(module: nn.Module) -> nn.Module:
     return duplicate
 
 
+def with_own_hooks(module: nn.Module) -> nn.Module:
+    """A copy whose hooks can come and go without changing the original's."""
+    duplicate = shallow_copy(module)
+    vars(duplicate).update({name: getattr(module, name).copy() for name in _SHARED_HOOKS})
+    return duplicate
+
+
 def hand_over(old: nn.Module, new: nn.Module) -> None:
     """The forward hooks, and whatever users attached to ``old`` for them to use."""
     new.training = old.training

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 from tqdm import tqdm
 
-from autotune_model.files.atomic import DRAFT_PREFIX
+from autotune_model.files.atomic import DRAFT_PREFIX, take_owner_and_mode
 from autotune_model.models.conversion import finish, swap_in
 from autotune_model.models.experts import NVFP4Experts, is_experts
 from autotune_model.models.linear_layer import NVFP4Linear
@@ -127,7 +127,8 @@ def _move_in(draft: Path, folder: Path) -> None:
     written = sorted(draft.iterdir(), key=lambda file: file.name == CONFIG)
     for file in written:
         if (old := folder / file.name).exists():
-            shutil.copymode(old, file)
+            with file.open("rb") as written_file:
+                take_owner_and_mode(written_file, old)
         file.replace(old)
     for old in list(folder.iterdir()):
         describes_weights = _WEIGHT_FILE.fullmatch(old.name) or old.name == MODELOPT_CONFIG

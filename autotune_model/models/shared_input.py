@@ -13,11 +13,13 @@ from autotune_model.models.linear_layer import NVFP4Linear
 from autotune_model.models.originals import shallow_copy
 from autotune_model.ops.runtime import tuning_max_tokens
 from autotune_model.runners import nvfp4
-from autotune_model.runners.torch_private import no_torch_function
+from autotune_model.runners.torch_private import no_torch_function, version_of
 
 # Above this, eager kernels lose more on strided inputs than the one GEMM gains. On an H200, a
 # Llama 8B layer is 13% quicker joined at one token, level at 1,024, and 5% slower at 2,048.
 MAX_EAGER_TOKENS = 1024
+# Past one token the outputs are strided, which other code may hand to a kernel as contiguous.
+TAKES_STRIDED_OUTPUTS = "transformers."
 FEATURE_MULTIPLE = 8  # Keeps each layer's weight and output on a 16-byte boundary.
 
 
@@ -51,10 +53,12 @@ class SharedInput:
     def __init__(self, parent: nn.Module, layers: Sequence[NVFP4Linear]) -> None:
         self.layers = [_stand_in(layer) for layer in layers]
         self.widths = [layer.out_features for layer in layers]
+        is_known = type(parent).forward.__module__.startswith(TAKES_STRIDED_OUTPUTS)
+        self.max_eager_tokens = MAX_EAGER_TOKENS if is_known else 1
         self.wide: NVFP4Linear | None = None
         self.is_open = False
-        # The input, the thread and the outputs: one tuple, so that threads cannot mix them up.
-        self.computed: tuple[Tensor, int, list[Tensor | None]] | None = None
+        # The input, its thread and version, and the outputs. Threads cannot mix up one tuple.
+        self.computed: tuple[Tensor, tuple[int, int], list[Tensor | None]] | None = None
         for index, layer in enumerate(layers):
             layer.shared_input = self, index
         parent.register_forward_pre_hook(self.open)
@@ -71,15 +75,15 @@ class SharedInput:
         """None if the layer must compute its own."""
         if not self.is_open:
             return None
-        thread = 0
+        stamp = 0, 0
         if not is_compiling():
             if layer._buffers is not self.layers[index]._buffers:  # A replica on another GPU.
                 return None
-            thread = get_ident()
+            stamp = get_ident(), version_of(x)
         if index == 0:
-            self.computed = x, thread, self._compute(x)
+            self.computed = x, stamp, self._compute(x)
         computed = self.computed
-        if computed is None or computed[0] is not x or computed[1] != thread:
+        if computed is None or computed[0] is not x or computed[1] != stamp:
             return None
         out, computed[2][index] = computed[2][index], None  # Its taker may change it.
         return out
@@ -106,19 +110,31 @@ class SharedInput:
     def _compute(self, x: Tensor) -> list[Tensor | None]:
         """None for each layer, where they run apart."""
         wide, widths = self.wide, self.widths
-        if wide is None:
+        # A hook may change the input in place.
+        if wide is None or any(it._forward_hooks or it._forward_pre_hooks for it in self.layers):
             return [None] * len(widths)
         if is_compiling():  # The compiler reads strided inputs at full speed, and drops the copies.
             return [part.contiguous() for part in wide.multiply(x).split(widths, -1)]
         tokens, tuned_tokens = x.numel() // wide.in_features, tuning_max_tokens()
-        if tuned_tokens is not None and max(tokens, tuned_tokens) > MAX_EAGER_TOKENS:
+        if tuned_tokens is not None and max(tokens, tuned_tokens) > self.max_eager_tokens:
             for layer in (wide, *self.layers):  # So that other token counts find theirs tuned.
                 layer.multiply(x)
-        if tokens > MAX_EAGER_TOKENS:
+        if tokens > self.max_eager_tokens or self._lost_a_bias(wide):
             return [None] * len(widths)
         # Autograd would forbid changing the parts of a tracked split in place.
         parts = wide.multiply(x).unsafe_split_with_sizes(widths, -1)
         return list(parts if tokens == 1 else map(_as_columns, parts))
+
+    def _lost_a_bias(self, wide: NVFP4Linear) -> bool:
+        """Assigning to ``bias.data`` tells no one."""
+        if (joined := wide._buffers["bias"]) is None:
+            return False
+        address = joined.data_ptr()
+        for layer, width in zip(self.layers, self.widths, strict=True):
+            if (bias := layer._buffers["bias"]) is not None and bias.data_ptr() != address:
+                return True
+            address += width * joined.itemsize
+        return False
 
     def _can_join(self) -> bool:
         first = self.layers[0]

@@ -79,3 +79,14 @@ def _uses(node: ast.AST, branches: _Branches) -> Iterator[_Use]:
                 for each in value if isinstance(value, list) else [value]:
                     if isinstance(each, ast.AST):
                         yield from _uses(each, inner)
+            if _writes_in_place(node):  # Perhaps to a view of the input, under another name.
+                yield _Use(_EVERY_VARIABLE, None, branches)
+
+
+def _writes_in_place(node: ast.AST) -> bool:
+    match node:
+        case ast.AugAssign() | ast.Subscript(ctx=ast.Store()) | ast.keyword("out" | "inplace"):
+            return True
+        case ast.Call(ast.Attribute(_, name) | ast.Name(name)):
+            return name.endswith("_")
+    return False

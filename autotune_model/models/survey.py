@@ -30,6 +30,9 @@ class Survey:
 
 def survey(model: nn.Module, skip: Iterable[str], convert_head: bool) -> Survey:
     names = names_by_module(model)
+    for name, weight in model.named_parameters():
+        if nn.parameter.is_lazy(weight):
+            raise InputError(f"{name} has no values yet: run the model once first")
     skipped = _skipped(names, [skip] if isinstance(skip, str) else list(skip))
     heads = set() if convert_head else _heads(model, names)
     read_directly = {*_routers(model), *_never_called(model)}
@@ -108,7 +111,7 @@ def _skipped(names: Mapping[nn.Module, list[str]], patterns: Collection[str]) ->
         if not isinstance(pattern, str):
             raise InputError(f"skip holds names or wildcards, not a {type(pattern).__name__}")
         matches = _matching(names, pattern)
-        if not matches and pattern != HEAD_PATTERN:
+        if not matches:
             raise InputError(
                 f"skip={pattern!r} matches no module. A pattern must match a whole name, "
                 f"such as {list(names.values())[-1][0]!r}, and may hold * and ?"

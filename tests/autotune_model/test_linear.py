@@ -210,3 +210,25 @@ def test_torchs_fused_encoder_layer_still_runs_after_conversion():
     assert convert_linears(model) == ["1"]
     with torch.no_grad():
         assert model(torch.randn(2, 3, 32)).isfinite().all()
+
+
+def test_from_linear_copies_hooks(linear, x):
+    plain = NVFP4Linear.from_linear(linear)
+    linear.register_forward_hook(lambda module, inputs, out: -out)
+    layer = NVFP4Linear.from_linear(linear)
+    linear.register_forward_hook(lambda module, inputs, out: 2 * out)
+    assert torch.equal(layer(x), -plain(x))
+
+
+def test_from_linear_refuses_a_layer_that_computes_something_else():
+    class Negated(nn.Linear):
+        def forward(self, x):
+            return -super().forward(x)
+
+    with pytest.raises(InputError, match="Negated has a forward of its own"):
+        NVFP4Linear.from_linear(Negated(16, 16))
+
+
+def test_a_lazy_layer_is_refused_by_name():
+    with pytest.raises(InputError, match=r"0\.weight has no values yet"):
+        convert_linears(nn.Sequential(nn.LazyLinear(16)))

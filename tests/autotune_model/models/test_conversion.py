@@ -66,10 +66,11 @@ def test_convert_linears_says_that_it_left_the_experts(caplog):
 
 def test_hooks_and_what_they_use_are_kept_and_can_still_be_removed():
     model = stack(1)
+    alone = NVFP4Linear.from_linear(model[0])
     model[0].adapter, model[0].gain = nn.Linear(32, 32), 3.0
     model[0].register_forward_pre_hook(lambda _, a, k: ((2 * a[0],), k), with_kwargs=True)
     handle = model[0].register_forward_hook(lambda m, a, out: m.gain * out + m.adapter(a[0]))
-    expected, alone = model(X), NVFP4Linear.from_linear(model[0])
+    expected = model(X)
     assert convert_linears(model) == ["0", "0.adapter"]
     assert isinstance(model[0].adapter, NVFP4Linear)
     assert relative_error(model(X), expected) < 0.15

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -239,3 +240,12 @@ def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
     models.save_pretrained(model, tmp_path)
     assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_saving_again_keeps_each_files_owner_and_mode(tmp_path):
+    model = saved(tmp_path)
+    os.chown(path := tmp_path / "model.safetensors", 1234, 1234)
+    path.chmod(0o640)
+    models.save_pretrained(model, tmp_path)
+    assert (path.stat().st_uid, path.stat().st_mode & 0o777) == (1234, 0o640)

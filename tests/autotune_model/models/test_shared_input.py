@@ -10,6 +10,7 @@ from autotune_model.linear import convert_linears
 from autotune_model.models import shared_input
 from autotune_model.models.sibling_calls import siblings_sharing_an_input
 from tests.autotune_model.models.gemm_calls import gemm_calls
+from tests.autotune_model.models.tiny_models import relative_error
 
 X = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
 
@@ -54,6 +55,31 @@ class Autocasts(Block):
         return q, self.k(x), self.v(x)
 
 
+class ChangesAView(Block):
+    def forward(self, x):
+        flat = x.view(-1)
+        q = self.q(x)
+        flat[:16] = 0
+        return q, self.k(x), self.v(x)
+
+
+class ChangesAViewUnseen(Block):
+    def forward(self, x):
+        flat = x.view(-1)
+        return self.q(x), nn.ReLU(True)(flat), self.k(x)
+
+
+class AssumesContiguous(Block):
+    def forward(self, x):
+        q, k = self.q(x), self.k(x)
+        return q.as_strided(q.shape, (128, 1)), k.float().unsqueeze(0).view(-1)
+
+
+@pytest.fixture(autouse=True)
+def as_if_of_transformers(monkeypatch):
+    monkeypatch.setattr(shared_input, "TAKES_STRIDED_OUTPUTS", __name__)
+
+
 def converted(convert=models.convert, **options):
     block = SharesAll()
     convert(block, **options)
@@ -78,6 +104,7 @@ def widths_called(block, x=X):
         (Block, [["q", "k"]]),
         (Reassigns, [["k", "v"]]),
         (ChangesInPlace, []),
+        (ChangesAView, [["k", "v"]]),
         (Branches, [["k", "v"]]),
         (Autocasts, [["k", "v"]]),
     ],
@@ -112,6 +139,41 @@ def test_a_layer_called_by_hand_gets_no_stale_result():
 def test_a_hook_that_changes_one_layers_input_is_obeyed():
     block = converted()
     block.k.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    assert_equals_separate_calls(block)
+
+
+@torch.inference_mode()
+def test_a_hook_that_changes_the_input_in_place_is_obeyed():
+    block = converted()
+    expected = block.v(-X)
+    block.k.register_forward_pre_hook(lambda _, inputs: inputs[0].neg_())
+    assert torch.equal(block(X.clone())[2], expected)
+
+
+def test_an_input_that_changes_between_the_calls_is_read_again():
+    models.convert(block := ChangesAViewUnseen())
+    assert torch.equal(block(X.clone())[2], block.k(X.relu()))
+
+
+def test_a_users_own_module_gets_contiguous_outputs(monkeypatch):
+    monkeypatch.undo()
+    models.convert(block := AssumesContiguous())
+    for x, widths in (X, [128, 24]), (X[:1], [152]):
+        assert widths_called(block, x) == widths
+        assert torch.equal(block(x)[0], block.q(x))
+
+
+def test_a_much_smaller_layer_keeps_a_scale_of_its_own():
+    block = SharesAll()
+    block.k.weight.data *= 1e-7
+    expected = block.k(X)
+    models.convert(block)
+    assert relative_error(block(X)[1], expected.flatten()) < 0.15
+
+
+def test_new_data_in_a_bias_is_used():
+    block = converted()
+    block.v.bias.data = torch.ones(136).bfloat16()
     assert_equals_separate_calls(block)
 
 
