@@ -12,7 +12,6 @@ from autotune_model.tactics.errors import InputError
 HOST_SWITCH = "TLLM_AUTOTUNE_MODEL"
 
 HOSTS = ("trtllm", "flashinfer", "triton", "inductor")
-DEFAULT_HOSTS = HOSTS[:2]
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
@@ -72,7 +71,7 @@ def hosts() -> tuple[str, ...]:
     for name in names:
         if name not in HOSTS:
             raise InputError(f"AUTOTUNE_MODEL_HOSTS takes {', '.join(HOSTS)}, not {name!r}")
-    return names or DEFAULT_HOSTS
+    return names or HOSTS
 
 
 def switch(variable: str) -> bool:

@@ -66,7 +66,7 @@ def triton_matmul() -> Steps:
         )
         return out
 
-    for m in (1024, 64):
+    for m in (1024, 64, 4096, 256):
         yield f"M={m}", partial(call, _random(m, k)), kernel
 
 
@@ -89,7 +89,7 @@ def inductor_gemms() -> Steps:
         gate, up = (hidden @ gate_up.T).chunk(2, dim=1)
         return x @ qkv.T, hidden + (torch.nn.functional.silu(gate) * up) @ down.T
 
-    for m in (16, 256, 2048):
+    for m in (16, 256, 4096):
         yield f"M={m}", partial(layer, _random(m, 4096)), None
 
 

@@ -32,7 +32,10 @@ class Server:
         sizes = ((experts, 2 * width, hidden), (experts, hidden, width))
         self.options = {"ep_size": ep, "tune_max_num_tokens": max_tokens, "quant_scales": None}
         if weights == "bf16":
-            self.weights = [torch.randn(each, device="cuda").bfloat16() / 50 for each in sizes]
+            self.weights = [
+                torch.empty(each, dtype=torch.bfloat16, device="cuda").normal_(0, 0.02)
+                for each in sizes
+            ]
         else:
             self.weights = [_bytes(0, 256, (e, n, k // 2)) for e, n, k in sizes]
             scales = [_bytes(119, 121, (e, n, k // 32)).view(torch.int32) for e, n, k in sizes]
