@@ -57,6 +57,8 @@ def open_cache(cache: Path | None) -> Cache:
 
 
 def cache_in(path: Path, text: str) -> Cache:
+    if not text or text.isspace():  # No export is, so a copy has failed.
+        raise InputError(f"{path} is empty")
     # An indented file is one JSON value, and its parser can say where it is broken.
     whole = parse_json(path, text) if re.match(r"\s*\{[ \t\r]*\n", text) else _json_object(text)
     if whole is None or "format" in whole:

@@ -42,6 +42,7 @@ from autotune_model.ops import (
 from autotune_model.ops.runtime import tuning_max_tokens
 from autotune_model.runners import nvfp4
 from autotune_model.runners.operands import check_scales, check_tensor
+from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import InputError
 
 if TYPE_CHECKING:
@@ -57,11 +58,13 @@ def takes_fp8(activations: Activations, out_features: int) -> bool:
     return activations == "fp8" and out_features % _FP8_FEATURE_MULTIPLE == 0
 
 
-def takes_fp4(activations: Activations, is_calibrated: bool, device: torch.device) -> bool:
+def takes_fp4(activations: Activations, is_calibrated: bool, gpu: torch.device | Device) -> bool:
     """By default, only where it is faster and a token's result depends on that token alone."""
-    if activations == "auto" and is_calibrated and device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (10, 0)
-    return activations == "nvfp4"
+    if activations != "auto" or not is_calibrated:
+        return activations == "nvfp4"
+    if isinstance(gpu, Device):
+        return gpu.fp4_flops is not None
+    return gpu.type == "cuda" and torch.cuda.get_device_capability(gpu) >= (10, 0)
 
 
 class NVFP4Linear(QuantizedModule):

@@ -18,6 +18,7 @@ from autotune_model.runners.nvfp4 import W4A16
 from autotune_model.runners.operands import DTYPE_NAMES
 from autotune_model.shapes.checkpoint import Checkpoint, read_checkpoint
 from autotune_model.shapes.quantized_modules import NVFP4, QuantizedModules
+from autotune_model.tactics.device import Device
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
 from autotune_model.tactics.settings import expand_home
@@ -25,9 +26,16 @@ from autotune_model.tuning.warmup import Layer, distinct_layers
 
 
 def model_layers(
-    source: str, max_tokens: int, dtype_name: str | None = None, activations: Activations = "auto"
+    source: str,
+    max_tokens: int,
+    dtype_name: str | None = None,
+    activations: Activations = "auto",
+    card: Device | None = None,
 ) -> list[Layer]:
-    """``dtype_name`` defaults to the config's. A float model is taken as converted."""
+    """``dtype_name`` defaults to the config's, and ``card`` to this machine's.
+
+    A float model is taken as converted.
+    """
     checkpoint = read_checkpoint(source)
     model = _meta_model(checkpoint)
     dtype_name = dtype_name or DTYPE_NAMES.get(model.config.dtype, "bfloat16")
@@ -42,7 +50,7 @@ def model_layers(
     else:
         is_calibrated = dict.fromkeys(survey(model, (), convert_head=False).chosen, False)
     names = names_by_module(model)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = card or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     is_fp4 = {each: takes_fp4(activations, value, device) for each, value in is_calibrated.items()}
 
     def scales_differ(parts: Sequence[nn.Module]) -> bool:

@@ -255,6 +255,10 @@ def _problem_cells(entry: Entry) -> tuple[str, str, str, int | None, int | None,
 def _winner_cells(entry: Entry, other: Entry | None = None) -> tuple[str, float | None]:
     """With the version, if the other entry has the same backend's in another."""
     label = tactic_label(entry.winner.tactic)
-    if other and dict(other.versions).get(entry.winner.tactic[0]) != entry.version:
-        label += f" (version {entry.version})"
+    if other:
+        # A host has one version for all its runners.
+        there = (
+            other.version if other.host_key else dict(other.versions).get(entry.winner.tactic[0])
+        )
+        label += f" (version {entry.version})" * (there != entry.version)
     return label, entry.winner.latency_us

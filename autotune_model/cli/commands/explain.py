@@ -28,6 +28,7 @@ from autotune_model.measure.replay import read_recording
 from autotune_model.measure.stopwatch import Stopwatch
 from autotune_model.search import Effort, Search
 from autotune_model.search.explanation import Verdict, explain
+from autotune_model.shapes.layer_shape import SCALE_BLOCK
 from autotune_model.store.field import mark_of, marks_in
 from autotune_model.store.gpu_store import Store
 from autotune_model.store.winner_file import Entry, Winner, as_record, best_entries
@@ -108,6 +109,8 @@ def _on_gpu(gpu: Gpu, args: Namespace) -> Report:
     layer = _named_layer(saved, args) or _spelled_out(args)
     if not layer.is_gemm:
         raise InputError("give --n and --k: only a --sweep can hold an op that is no GEMM")
+    if "nvfp4" in layer.dtype and layer.k % SCALE_BLOCK:
+        raise InputError(f"--k is {layer.k}, but NVFP4 needs a multiple of {SCALE_BLOCK}")
     problem = replace(layer, m=args.m)
     stored = TimingStore(settings.timings_dir(), setup.device.name).tables()
     tables = [*requested_tables(args, setup.device.name)]

@@ -58,7 +58,9 @@ def add_layer_arguments(parser: ArgumentParser) -> None:
         help="the most tokens in one batch (default: 4096)",
     )
     parser.add_argument(
-        "--output-dtype", choices=OUTPUT_DTYPES, help="(default: the model's own, or bfloat16)"
+        "--output-dtype",
+        choices=OUTPUT_DTYPES,
+        help="(default: for models the config's, and otherwise bfloat16)",
     )
     parser.add_argument(
         "--for",
@@ -79,8 +81,11 @@ def add_layer_arguments(parser: ArgumentParser) -> None:
     add_backends_argument(parser)
 
 
-def requested_layers(args: Namespace) -> list[Layer]:
-    layers = _model_layers(args) if _is_for_models(args) else _op_layers(args)
+def requested_layers(
+    args: Namespace, card: Device | None = None, host: str | None = None
+) -> list[Layer]:
+    """For ``card``, or else this machine's GPU. A server's are padded as ``host`` pads them."""
+    layers = _model_layers(args, card) if _is_for_models(args) else _op_layers(args, host)
     with_bias = [
         replace(each, name=f"{each.name} + bias", problem=replace(each.problem, form=("bias",)))
         for each in layers
@@ -111,11 +116,11 @@ def _is_for_models(args: Namespace) -> bool:
     return any(int(each.version.split(".")[0]) >= 5 for each in distributions(name="transformers"))
 
 
-def _model_layers(args: Namespace) -> list[Layer]:
+def _model_layers(args: Namespace, card: Device | None) -> list[Layer]:
     from autotune_model.models.warmup_layers import model_layers
 
     try:
-        return model_layers(args.model, args.max_tokens, args.output_dtype, args.activations)
+        return model_layers(args.model, args.max_tokens, args.output_dtype, args.activations, card)
     except InputError as error:
         if args.caller:
             raise
@@ -124,8 +129,8 @@ def _model_layers(args: Namespace) -> list[Layer]:
         return layers
 
 
-def _op_layers(args: Namespace) -> list[Layer]:
-    shapes, forms = load_shapes(args.model, args.tp, args.ep), requested_forms(args)
+def _op_layers(args: Namespace, host: str | None = None) -> list[Layer]:
+    shapes, forms = load_shapes(args.model, args.tp, args.ep, host), requested_forms(args)
     dtype = "nvfp4" if args.activations in ("auto", "nvfp4") else "w4a16_nvfp4"
     return layers_of(shapes, args.max_tokens, args.output_dtype or "bfloat16", forms, dtype)
 

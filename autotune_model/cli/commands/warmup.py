@@ -37,7 +37,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    layers = requested_layers(args)
+    # On such a card only cuBLASLt takes 16-bit activations, and it lists nothing without the card.
+    if args.device and args.device.fp4_flops and not args.caller:
+        args.caller = "ops"
+    layers = requested_layers(args, args.device)
     options = Options(args.effort, args.budget, args.retune, is_plan=args.device is not None)
     if args.device is None:
         return warm_up_gpu(layers, options, args.backends)

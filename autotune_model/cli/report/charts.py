@@ -125,7 +125,8 @@ def time_spent(seconds: Mapping[str, float]) -> str:
 
 
 def _label_rows(axes: Axes, labels: Sequence[str]) -> None:
-    axes.set_yticks(range(len(labels)), list(map(_shortened, labels)))
+    size = 8 if max(map(len, labels)) > MAX_LABEL_DRAWN // 2 else 10  # Leaves the chart its room.
+    axes.set_yticks(range(len(labels)), list(map(_shortened, labels)), size=size)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(visible=False)
 

@@ -186,3 +186,9 @@ def test_a_named_file_may_be_utf16_and_one_that_is_no_cache_is_refused_early(own
     assert "line 1: cut off, or not JSON" in error_of("cache", "list", path)
     path.write_text('{"model_type": "llama"}')
     assert "is no cache" in error_of("cache", "list", path)
+
+
+@pytest.mark.parametrize("action", ["list", "merge", "diff"])
+def test_an_empty_file_is_no_cache(tmp_path, action):
+    (tmp_path / "export.jsonl").touch()
+    assert "export.jsonl is empty" in error_of("cache", action, tmp_path / "export.jsonl")

@@ -24,9 +24,10 @@ def flashinfer_file(path, moe_tactic=7, gemm_runner="CutlassFp4GemmRunner"):
 
 
 def trtllm_file(path, ranks=1, tactic="('cutlass', 4)"):
+    settings = "(0, torch.bfloat16, ('cutlass', 'cublaslt'))"
     entries = {
         str(
-            ("trtllm::nvfp4_gemm", "NVFP4GemmUnifiedRunner", "(0,)", ((m, 32), (128, 32), (-1,)))
+            ("trtllm::nvfp4_gemm", "NVFP4GemmUnifiedRunner", settings, ((m, 32), (128, 32), (-1,)))
         ): {
             "runner_id": 0,
             "tactic": tactic,
@@ -52,6 +53,7 @@ def test_another_tactic_or_runner_is_a_changed_pick(tmp_path):
     second = flashinfer_file(tmp_path / "b.json", 8, "CudnnFp4GemmRunner")
     found = json_of("cache", "diff", first, second)
     assert (len(found["changed"]), found["same"], found["only_first"]) == (4, 2, [])
+    assert "(version" not in text_of("cache", "diff", first, second)
 
 
 def test_trtllms_picks_are_listed_and_compared_by_rank(tmp_path):
@@ -112,3 +114,20 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path):
     path = trtllm_file(tmp_path / "a.json")
     path.write_text(path.read_text().replace('"1.3.0",', '"1.3.0"'))
     assert "line 4" in error_of("cache", "list", path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "is_covered"),
+    [
+        ("104,48", [], True),  # The host pads it to 128 x 64.
+        ("128,64", ["--backends=cutlass,cublaslt"], True),
+        ("128,64", ["--backends=cublaslt,cutlass"], False),
+        ("128,64", ["--output-dtype=float16"], False),
+    ],
+)
+def test_coverage_follows_the_hosts_key(tmp_path, shape, flags, is_covered):
+    (shapes := tmp_path / "shapes.csv").write_text(f"n,k\n{shape}\n")
+    cache = trtllm_file(tmp_path / "a.json")
+    assert run("coverage", shapes, "--cache", cache, "--max-tokens=4", *flags)[0] == (
+        not is_covered
+    )

@@ -13,6 +13,7 @@ from autotune_model.tactics.problem import layer_of
 from tests.autotune_model.models.gemm_calls import gemm_calls
 from tests.autotune_model.models.test_pretrained import modelopt_checkpoint
 from tests.autotune_model.models.tiny_models import TOKENS, logits, tiny_model
+from tests.command_line import json_of
 
 
 def tuned(folder, *words):
@@ -78,3 +79,15 @@ def test_a_model_that_only_a_server_can_run_is_tuned_for_one(tmp_path, caplog):
     assert "transformers cannot build" in caplog.text
     with pytest.raises(InputError, match="kimi_k2"):
         tuned(tmp_path, "--for=models")
+
+
+def test_a_plan_follows_the_named_card_and_not_this_machine(tmp_path):
+    def planned(*words):
+        plan = json_of("warmup", tmp_path, "--effort=predict", "--max-tokens=2", *words)
+        return {row["dtype"] for row in plan["problems"]}
+
+    tiny_model("llama", intermediate_size=128).config.save_pretrained(tmp_path)
+    assert planned("--device=b200") == {"nvfp4"}
+    (tmp_path / "hf_quant_config.json").write_text('{"quant_algo": "NVFP4"}')
+    assert planned("--device=b200", "--for=models") == {"nvfp4"}
+    assert planned("--device=h100") == {"w4a16_nvfp4"}

@@ -262,5 +262,6 @@ def test_another_card_is_planned_for_with_no_gpu(model, cache_dir):
     tactics = json_of("explain", "--m=16", "--n=4096", "--k=4096", "--device=h200")["tactics"]
     assert sum(each["chosen"] for each in tactics) == 1 < len(tactics)
     assert not (cache_dir / "winners").exists()
+    assert "multiple of 16" in error_of("explain", "--m=1", "--n=16", "--k=17", "--device=h200")
     assert "b300, gb10, gb200" in error_of("warmup", *model, "--device=b2000")
     assert "--effort predict" in error_of("warmup", *model, "--device=b200")
