@@ -30,6 +30,10 @@ MAX_STORED_ROWS = 50_000
 MAX_FILES = 16
 STORED_NAME = re.compile(r"\d{20}-[0-9a-f]{32}\.parquet")
 
+# Spelled out in every row, the names in a small file could fill the memory.
+_TEXT = pa.dictionary(pa.int32(), pa.string())
+_ENCODED = pa.schema(each.with_type(_TEXT) if each.type == pa.string() else each for each in SCHEMA)
+
 
 class TimingStore:
     """A folder of perf tables. Each append is a new file, so writers never wait for each other.
@@ -86,10 +90,8 @@ class TimingStore:
         return found
 
     def _newest_rows(self, files: Mapping[Path, pa.Table]) -> pa.Table:
-        parts = [
-            each.cast(pa.schema(map(SCHEMA.field, each.column_names))) for each in files.values()
-        ]
-        rows = pa.concat_tables([rows_of([]), *parts], promote_options="default")
+        parts = [pa.Table.from_batches([], _ENCODED), *map(_encoded, files.values())]
+        rows = pa.concat_tables(parts, promote_options="default")
         return rows.slice(max(0, rows.num_rows - self._max_rows))
 
     def _merge(self) -> None:
@@ -126,6 +128,11 @@ def add_new_rows(folder: Path, tables: Iterable[tuple[Table, int | None]]) -> in
             held[name].update(identities)
             added += len(new)
     return added
+
+
+def _encoded(rows: pa.Table) -> pa.Table:
+    columns = [it.dictionary_encode() if it.type == pa.string() else it for it in rows.columns]
+    return pa.Table.from_arrays(columns, schema=pa.schema(map(_ENCODED.field, rows.column_names)))
 
 
 def _identities(table: Table) -> list[Hashable]:

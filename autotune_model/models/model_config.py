@@ -1,15 +1,13 @@
 """What a checkpoint's config says: which model it is, and whether its format can be run."""
 
-import json
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
 
-from autotune_model.shapes.checkpoint import CONFIG, Checkpoint
-from autotune_model.shapes.model_config import MAX_LAYERS
+from autotune_model.shapes.checkpoint import Checkpoint
 from autotune_model.shapes.quantized_modules import NVFP4, QuantizedModules
+from autotune_model.shapes.transformers_config import check_layer_counts, transformers_config
 from autotune_model.tactics.errors import InputError
 
 _FOLDED_TRANSFORMS = ("weight_input", "weight_output")  # The others act at run time.
@@ -34,17 +32,11 @@ def config_and_class(checkpoint: Checkpoint, code_folder: Path | None = None) ->
 
     The model's own code is run only from ``code_folder``.
     """
-    layers = checkpoint.text_config.get("num_hidden_layers")
-    if isinstance(layers, int | float) and layers > MAX_LAYERS:
-        raise InputError(f"num_hidden_layers is {layers}, above the limit of {MAX_LAYERS}")
-    with TemporaryDirectory() as folder:  # transformers reads only plain UTF-8.
-        Path(folder, CONFIG).write_text(json.dumps(checkpoint.config))
-        try:
-            config = transformers.AutoConfig.from_pretrained(
-                code_folder or folder, trust_remote_code=code_folder is not None
-            )
-        except Exception as error:  # Each architecture refuses a config in its own way.
-            raise unbuildable(checkpoint, str(error).replace(folder, checkpoint.source)) from error
+    check_layer_counts(checkpoint.config)
+    try:
+        config = transformers_config(checkpoint.config, code_folder)
+    except InputError as error:
+        raise unbuildable(checkpoint, str(error)) from error
     for each in config, config.get_text_config(decoder=True):
         vars(each).pop("quantization_config", None)
     is_remote = not type(config).__module__.startswith("transformers.")

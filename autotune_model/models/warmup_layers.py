@@ -1,6 +1,7 @@
 """The GEMMs that a model will call once it is loaded or converted, without loading it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from autotune_model.runners.nvfp4 import W4A16
 from autotune_model.runners.operands import DTYPE_NAMES
 from autotune_model.shapes.checkpoint import Checkpoint, read_checkpoint
 from autotune_model.shapes.quantized_modules import NVFP4, QuantizedModules
+from autotune_model.shapes.transformers_config import without_kernels
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.grouped_form import GroupedForm
 from autotune_model.tactics.problem import Problem
@@ -85,7 +87,9 @@ def model_layers(
 
 
 def _meta_model(checkpoint: Checkpoint) -> Any:
-    config, model_class = config_and_class(checkpoint)
+    config, model_class = config_and_class(
+        replace(checkpoint, config=without_kernels(checkpoint.config))
+    )
     try:
         with torch.device("meta"):
             return getattr(model_class, "from_config", model_class)(config)

@@ -1,19 +1,21 @@
 """The linear layers of any architecture that transformers knows, from a model with no weights."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from autotune_model.shapes import feed_forward
 from autotune_model.shapes.architectures import NUMBERED_WEIGHTS, Naming, renamed
-from autotune_model.shapes.checkpoint import CONFIG, Checkpoint
+from autotune_model.shapes.checkpoint import Checkpoint
 from autotune_model.shapes.layer_shape import SCALE_BLOCK
 from autotune_model.shapes.model_config import Linear, ModelConfig, unfused
+from autotune_model.shapes.transformers_config import (
+    check_layer_counts,
+    transformers_config,
+    without_kernels,
+)
 from autotune_model.tactics.errors import InputError
 
 _ADVICE = "list its shapes in a CSV with columns n and k"
@@ -48,8 +50,7 @@ class MetaModel:
     """Only transformers' own classes are built. A checkpoint's code is never run."""
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        for key in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
-            config.updated({"num_hidden_layers": config.values.get(key)}).layers(1)
+        check_layer_counts(checkpoint.config)
         self._model, self._renamings = _build(checkpoint)
         values, usual_names = vars(self._model.config), self._model.config.attribute_map
         renamed_values = {usual: values.get(own) for usual, own in usual_names.items()}
@@ -192,18 +193,7 @@ def _build(checkpoint: Checkpoint) -> tuple[Any, list[Any]]:
 
 
 def _language_model(transformers: Any, values: dict[str, Any]) -> Any:
-    def without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
-        """An implementation's name can be that of a kernel that transformers would download."""
-        return {
-            key: without_kernels(value) if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if not key.endswith("_implementation")
-        }
-
-    # Only its reader of files undoes its own spelling of infinity.
-    with TemporaryDirectory() as folder:
-        Path(folder, CONFIG).write_text(json.dumps(without_kernels(values)))
-        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    whole = transformers_config(without_kernels(values))
     text = whole.get_text_config(decoder=True)
     options = {"attn_implementation": "eager", "trust_remote_code": False}
     if type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -87,3 +87,17 @@ def test_merging_leaves_a_file_of_a_newer_format(tmp_path, name):
         store.append([timing(m)])
     assert stored_m(store) == list(range(1, 20))
     assert (store.folder / name).read_bytes() == before
+
+
+def test_a_long_name_is_held_once_however_many_rows_have_it(tmp_path):
+    store = TimingStore(tmp_path, "GPU")
+    store.append([replace(timing(1), candidate=replace(TOYS[0], family="x" * 10_000))] * 1000)
+    assert store.tables()[0].rows.nbytes < 1_000_000
+
+
+def test_each_row_keeps_its_own_names_through_a_merge(tmp_path):
+    store = TimingStore(tmp_path, "GPU")
+    rows = [replace(timing(1), candidate=each) for each in TOYS]
+    for row in rows:
+        store.append([row, rows[0]])
+    assert list(store.tables()[0])[::2] == rows

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -69,14 +69,35 @@ def run(args: Namespace) -> Report:
     return report
 
 
+class _Once(Action):
+    """If the last of two values won, a prune could drop more than both filters match."""
+
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if getattr(args, self.dest) is not None:
+            parser.error(f"{flag} may be given only once")
+        setattr(args, self.dest, value)
+
+
 def _add_filters(parser: ArgumentParser) -> None:
     filters = parser.add_argument_group("filters", "An entry must match all that are given.")
     filters.add_argument(
-        "--device", type=gpu_words, metavar="WORDS", help="its GPU's name has these whole words"
+        "--device",
+        action=_Once,
+        type=gpu_words,
+        metavar="WORDS",
+        help="its GPU's name has these whole words",
     )
-    filters.add_argument("--backend", type=_name, metavar="NAME", help="this backend won")
     filters.add_argument(
-        "--older-than", type=positive_float, metavar="DAYS", help="it was saved before then"
+        "--backend", action=_Once, type=_name, metavar="NAME", help="this backend won"
+    )
+    filters.add_argument(
+        "--older-than",
+        action=_Once,
+        type=positive_float,
+        metavar="DAYS",
+        help="it was saved before then",
     )
     filters.add_argument(
         "--superseded", action="store_true", help="it was tuned again later, with other versions"

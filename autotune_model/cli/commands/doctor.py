@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -41,6 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     checks = [*_gpu_and_backends(), *map(_host, plugin.ADAPTERS), _startup_hook(), _switch()]
+    checks += _misread_settings()
     table = format_table(("check", "status", "detail"), [[*asdict(c).values()] for c in checks])
     return Report(
         {"checks": [asdict(check) for check in checks], "advice": [CUTEDSL_ADVICE]},
@@ -124,6 +126,14 @@ def _switch() -> Check:
         return Check("plugin", "ok", f"on, with {effort_named(value)} effort, for {hosts}")
     except InputError as error:
         return Check("plugin", "broken", str(error))
+
+
+def _misread_settings() -> Iterator[Check]:
+    for read in settings.strict, settings.timing_mode, settings.hosts:
+        try:
+            read()
+        except InputError as error:
+            yield Check("environment", "broken", str(error))
 
 
 def _one_line(error: Exception) -> str:

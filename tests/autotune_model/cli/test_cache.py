@@ -192,3 +192,8 @@ def test_a_named_file_may_be_utf16_and_one_that_is_no_cache_is_refused_early(own
 def test_an_empty_file_is_no_cache(tmp_path, action):
     (tmp_path / "export.jsonl").touch()
     assert "export.jsonl is empty" in error_of("cache", action, tmp_path / "export.jsonl")
+
+
+@pytest.mark.parametrize("flag", ["--device", "--backend", "--older-than"])
+def test_a_repeated_filter_is_refused(flag):
+    assert f"{flag} may be given only once" in error_of("cache", "prune", flag, "30", flag, "1")

@@ -106,3 +106,11 @@ def test_quick_commands_import_no_heavy_library(words, unwanted):
     assert result.stdout
     assert "autotune_model.cli.main" in imported
     assert not imported & unwanted
+
+
+def test_doctor_names_a_switch_that_is_not_understood(monkeypatch):
+    monkeypatch.setattr("autotune_model.hosts.plugin.ADAPTERS", {})
+    monkeypatch.setenv("AUTOTUNE_MODEL_STRICT", "maybe")
+    code, out, _ = run("doctor")
+    assert code == 1
+    assert "AUTOTUNE_MODEL_STRICT must be one of" in out

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -91,3 +92,25 @@ def test_a_plan_follows_the_named_card_and_not_this_machine(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quant_algo": "NVFP4"}')
     assert planned("--device=b200", "--for=models") == {"nvfp4"}
     assert planned("--device=h100") == {"w4a16_nvfp4"}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gpt2", "n_layer": 10**7},
+        {"model_type": "t5", "num_decoder_layers": 10**7},
+        {"model_type": "qwen2_vl", "vision_config": {"depth": 10**7}},
+    ],
+)
+def test_a_model_with_too_many_layers_is_never_built(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="10000000, above the limit"):
+        tuned(tmp_path, "--for=models")
+
+
+def test_a_kernel_that_the_config_names_is_not_loaded(tmp_path):
+    (config := tiny_model("llama").config).save_pretrained(tmp_path)
+    expected = tuned(tmp_path)
+    values = config.to_dict() | {"attn_implementation": "flash_attention_2"}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    assert tuned(tmp_path, "--for=models") == expected
