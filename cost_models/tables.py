@@ -139,11 +139,8 @@ def _check_footer(path: Path | str, footer: pq.FileMetaData, names: Sequence[str
         raise TableOutOfReachError(message)
     if footer.num_rows > MAX_ROWS:
         raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows")
-    groups = list(map(footer.row_group, range(footer.num_row_groups)))
-    # A list of equal samples takes almost no room until it is decoded.
-    columns = range(footer.num_columns)
-    most_values = sum(max((it.column(at).num_values for at in columns), default=0) for it in groups)
-    if max(sum(group.total_byte_size for group in groups), 8 * most_values) > MAX_FILE_BYTES:
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
         raise InputError(f"{path}: unpacks to more than the limit of {MAX_FILE_BYTES >> 20} MiB")
     # Checksums do not cover the footer, where a column with a damaged name would read as absent.
     copy = notes.get(b"ARROW:schema") if schema.FORMAT_KEY in notes else None

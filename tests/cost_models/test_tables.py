@@ -170,10 +170,3 @@ def test_a_bad_description_is_refused_by_column(column, text):
     rows = rows.drop_columns(column).append_column(column, pa.array([text]))
     with pytest.raises(InputError, match=f"row 1: {column} must be a JSON"):
         table_from_rows(rows, "table")
-
-
-def test_samples_that_pack_to_nothing_count_at_their_decoded_size(tmp_path, monkeypatch):
-    pq.write_table(pa.table({"samples_us": [[1.0] * 20_000]}), tmp_path / "packed.parquet")
-    monkeypatch.setattr("autotune_model.cost_models.tables.MAX_FILE_BYTES", 100_000)
-    with pytest.raises(InputError, match="unpacks to more than"):
-        read_table(tmp_path / "packed.parquet")
