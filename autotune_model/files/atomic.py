@@ -22,8 +22,8 @@ def write_file(path: Path | str, content: bytes) -> None:
 def replacing(path: Path | str, *, sync: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of ``path`` if the block ends without an error.
 
-    The owner and mode stay, and a symlink is written through. With ``sync=False``, a power cut
-    may leave the file empty.
+    The owner and mode stay, and a symlink is written through. A hard link, which may be a backup,
+    keeps the old content. With ``sync=False``, a power cut may leave the file empty.
     """
     try:
         if Path(path).exists() and not Path(path).is_file():  # Such as /dev/stdout.
@@ -90,7 +90,7 @@ def _draft(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
 
 
 def take_owner_and_mode(file: BinaryIO, target: Path) -> bool:
-    """False if the target is someone else's, or has other names."""
+    """False if the target is someone else's."""
     if not target.exists():
         return True
     old, new = target.stat(), os.fstat(file.fileno())
@@ -100,7 +100,7 @@ def take_owner_and_mode(file: BinaryIO, target: Path) -> bool:
             os.fchown(file.fileno(), old.st_uid, old.st_gid)
     except OSError:
         return False
-    return old.st_nlink <= 1
+    return True
 
 
 def _renamed(draft: Path, target: Path) -> bool:

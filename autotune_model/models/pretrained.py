@@ -126,6 +126,7 @@ def _move_in(draft: Path, folder: Path) -> None:
     """By renaming. Writing through a link could change a file in the Hub's cache."""
     written = sorted(draft.iterdir(), key=lambda file: file.name == CONFIG)
     for file in written:
+        shutil.copymode(draft / CONFIG, file)  # safetensors lets only the owner read a shard.
         if (old := folder / file.name).exists():
             with file.open("rb") as written_file:
                 take_owner_and_mode(written_file, old)

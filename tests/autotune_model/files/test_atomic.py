@@ -29,16 +29,31 @@ def test_a_full_disk_changes_nothing_and_names_the_file(path):
     assert path.read_bytes() == b"old content"
 
 
-def test_the_mode_and_both_kinds_of_link_stay(path):
+def test_the_mode_and_a_symlink_stay(path):
     path.chmod(0o640)
     (link := path.with_name("link")).symlink_to(path)
     write_file(link, b"new")
     assert link.is_symlink()
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o640)
-    os.link(path, other_name := path.with_name("other name"))
-    for content in (b"much longer", b"short"):
-        write_file(path, content)
-        assert other_name.read_bytes() == content
+
+
+def test_a_backup_that_is_a_hard_link_keeps_its_content(path):
+    os.link(path, backup := path.with_name("backup"))
+    write_file(path, b"new")
+    assert (path.read_bytes(), backup.read_bytes()) == (b"new", b"old content")
+
+
+@pytest.fixture
+def mounted(monkeypatch):
+    """As a single file is in a container, where nothing can be renamed onto it."""
+    monkeypatch.setattr("autotune_model.files.atomic._renamed", lambda draft, target: False)
+
+
+@pytest.mark.parametrize("content", [b"much, much longer", b"short"])
+def test_a_mounted_file_is_rewritten_in_place(path, mounted, content):
+    inode = path.stat().st_ino
+    write_file(path, content)
+    assert (path.read_bytes(), path.stat().st_ino) == (content, inode)
 
 
 @as_root
@@ -72,9 +87,8 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
 
 @pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 @pytest.mark.parametrize("content", [b"NEW", b"NEW AND MUCH LONGER"])
-def test_a_file_that_is_rewritten_in_place_is_put_back(path, monkeypatch, fault, content):
+def test_a_file_that_is_rewritten_in_place_is_put_back(path, mounted, monkeypatch, fault, content):
     """On a copy-on-write disk, even the bytes that a file already has can find no room."""
-    os.link(path, path.with_name("other name"))
     pwrite, faults = os.pwrite, [fault]
 
     def failing_part_way(descriptor, data, offset):

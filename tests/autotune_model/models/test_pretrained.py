@@ -249,3 +249,8 @@ def test_saving_again_keeps_each_files_owner_and_mode(tmp_path):
     path.chmod(0o640)
     models.save_pretrained(model, tmp_path)
     assert (path.stat().st_uid, path.stat().st_mode & 0o777) == (1234, 0o640)
+
+
+def test_whoever_may_read_the_config_may_read_the_weights(tmp_path):
+    saved(tmp_path, max_shard_size="20KB")
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
