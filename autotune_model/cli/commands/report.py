@@ -1,6 +1,7 @@
 """``autotune-model report``: a warm-up or an evaluation as one self-contained HTML page."""
 
 from argparse import ArgumentParser, Namespace
+from itertools import islice
 from pathlib import Path
 
 from autotune_model.cli.commands import Report
@@ -15,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "result",
         type=Path,
         metavar="RESULT.json",
-        help="what warmup, demo or evaluate printed with --json, or any cache",
+        help="the --json of warmup, demo or evaluate, the plugin's summary, or any cache",
     )
     parser.add_argument(
         "-o",
@@ -37,7 +38,8 @@ def run(args: Namespace) -> Report:
     from autotune_model.cli.report.page import draw_charts, render_page
 
     if args.output.suffix == ".svg":
-        charts = [next(draw_charts(result))]
+        if not (charts := list(islice(draw_charts(result), 1))):
+            raise InputError(f"{args.result} has no chart, only a table: name an .html output")
         content = charts[0].svg
     else:
         charts = list(draw_charts(result))

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from autotune_model.cli.report.result import OURS, RegretPoint, Tuned
+from autotune_model.cli.report.result import OURS, Audit, RegretPoint, Tuned
 
 # Okabe and Ito's palette, which stays distinct for colour-blind readers.
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777")
@@ -47,6 +47,33 @@ def regret_against_timings(curves: Mapping[str, Sequence[RegretPoint]]) -> str:
             axes.set_ylim(0, 2 * max(axes.dataLim.ymax, smallest_pct))
             axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}%"))
         figure.legend(loc="outside lower center", ncols=3)
+        return _svg(figure)
+
+
+def audited_ops(host: str, audits: Sequence[tuple[str, Audit]]) -> str:
+    panels = {
+        "Seconds to tune": {OURS: "search_s", f"{_shortened(host)}'s sweep": "sweep_s"},
+        "Regret (%)": {
+            "mean": "mean_regret_pct",
+            "worst": "worst_regret_pct",
+            "the timer's noise": "mean_noise_pct",
+        },
+    }
+    colors = iter(COLORS)
+    with _drawing(height_inches=1.2 + 0.6 * len(audits)) as figure:
+        both = figure.subplots(1, 2, sharey=True)
+        for axes, (title, series) in zip(both, panels.items(), strict=True):
+            height = 0.8 / len(series)
+            for at, (label, field) in enumerate(series.items()):
+                rows = [row - 0.4 + (at + 0.5) * height for row in range(len(audits))]
+                values = [getattr(audit, field) for _, audit in audits]
+                bars = axes.barh(rows, values, height, color=next(colors), label=label)
+                axes.bar_label(bars, fmt="%.2f", padding=3, size=9)
+            axes.set_title(title)
+            axes.set_xlim(0, 1.2 * max(axes.dataLim.xmax, 1))
+            axes.grid(visible=False)
+        _label_rows(both[0], [name for name, _ in audits])
+        figure.legend(loc="outside lower center", ncols=5)
         return _svg(figure)
 
 

@@ -1,12 +1,12 @@
 """The report's HTML: headline figures, the charts, and a table of every pick."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
 from autotune_model.cli.report import charts
-from autotune_model.cli.report.result import LIBRARY_ORDER, Result, Tuned
+from autotune_model.cli.report.result import LIBRARY_ORDER, Op, Result, Tuned
 from autotune_model.cli.text_table import format_cell
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -22,7 +22,8 @@ dt { font-size: .85rem; margin: 0 } dd { font-size: 1.4rem; font-weight: 600; ma
 summary { cursor: pointer; margin: 2rem 0 .5rem; font-weight: 600 }
 table { border-collapse: collapse; width: 100%; font-size: .85rem; white-space: nowrap }
 th, td { padding: .15rem .6rem; border-bottom: 1px solid #e6e6e6; text-align: left }
-tr > :nth-child(2), tr > :nth-child(n+5) { text-align: right; font-variant-numeric: tabular-nums }
+details tr > :is(:nth-child(2), :nth-child(n+5)) { text-align: right }
+td { font-variant-numeric: tabular-nums }
 """
 FLATTERED = " The perf tables hold {:,} of these very problems, which flatters autotune-model."
 ONE_LIBRARY = " The library's order reaches only the tactics that cuBLASLt or cuDNN ranks."
@@ -38,6 +39,13 @@ class Chart:
 
 def draw_charts(result: Result) -> Iterator[Chart]:
     """Those that the result has data for, the most telling first."""
+    if audits := [(op.name, op.audit) for op in result.ops if op.audit]:
+        yield Chart(
+            "Our search beside the full sweep",
+            "Both were measured. Regret is how much slower our pick is than the sweep's best, and "
+            "the noise is how far a second timing of that best was from the first.",
+            charts.audited_ops(result.host, audits[: charts.MAX_LAYERS_DRAWN]),
+        )
     if result.curves:
         yield Chart(
             "Regret against timings spent",
@@ -74,6 +82,8 @@ def draw_charts(result: Result) -> Iterator[Chart]:
 def render_page(result: Result, drawn: Sequence[Chart]) -> str:
     kind = "Replay of a recorded sweep" if result.regret or result.curves else "Warm-up"
     kind = f"Picks saved by {result.cache_of}" if result.cache_of else kind
+    if result.host:
+        kind = f"{'Audit' if result.problems else 'Summary'} of the plugin in {result.host}"
     title = escape(f"{kind}: {result.device}" if result.device else kind)
     figures = "".join(
         f"<div><dt>{name}</dt><dd>{text}</dd></div>" for name, text in _figures(result)
@@ -89,7 +99,7 @@ def render_page(result: Result, drawn: Sequence[Chart]) -> str:
 <title>{title}</title><style>{STYLE}</style></head>
 <body><h1>{title}</h1>
 <dl>{figures}</dl>
-{_errors(result.errors)}{sections}{_picks(result.problems)}
+{_errors(result.errors)}{_ops(result.ops)}{sections}{_picks(result.problems)}
 </body></html>
 """
 
@@ -103,9 +113,11 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
         tactics = {(problem.backend, problem.sub_tactic) for problem in result.problems}
         yield "Tactics picked", f"{len(tactics):,}"
         return
-    yield "Timings", f"{sum(problem.timed or 0 for problem in result.problems):,}"
-    if full_sweep := sum(problem.candidates or 0 for problem in result.problems):
-        yield "In a full sweep", f"{full_sweep:,}"
+    if audits := [op.audit for op in result.ops if op.audit]:
+        yield "Our search", f"{sum(each.search_s for each in audits):,.1f} s"
+        yield "The full sweep", f"{sum(each.sweep_s for each in audits):,.1f} s"
+    else:
+        yield from _counts(result.problems)
     if result.regret:
         yield "Mean regret", f"{result.regret.mean_pct:.2f}%"
         yield "Worst regret", f"{result.regret.worst_pct:.1f}%"
@@ -113,25 +125,50 @@ def _figures(result: Result) -> Iterator[tuple[str, str]]:
         yield "Time", f"{sum(result.seconds.values()):,.1f} s"
 
 
+def _counts(problems: Sequence[Tuned]) -> Iterator[tuple[str, str]]:
+    yield "Timings", f"{sum(problem.timed or 0 for problem in problems):,}"
+    if full_sweep := sum(problem.candidates or 0 for problem in problems):
+        yield "In a full sweep", f"{full_sweep:,}"
+
+
 def _errors(errors: Mapping[str, str]) -> str:
     items = "".join(f"<li>{escape(name)}: {escape(error)}</li>" for name, error in errors.items())
     return f"<h2>Not tuned</h2><ul>{items}</ul>" if items else ""
 
 
+def _ops(ops: Sequence[Op]) -> str:
+    """With the columns that any op has a value for."""
+    columns = {
+        "Op": [op.name for op in ops],
+        "Seconds": [op.seconds for op in ops],
+        "Tactics tried": [
+            f"{op.tried:,} of {op.tactics:,}" if op.tried and op.tactics else None for op in ops
+        ],
+        "Seconds saved, estimated": [op.estimated_saved_s for op in ops],
+        "Expected regret (%)": [op.expected_regret_pct for op in ops],
+        "Left to the host, as": [op.left_alone or None for op in ops],
+    }
+    known = {name: cells for name, cells in columns.items() if set(cells) - {None}}
+    return f"<h2>Ops</h2>{_table(known, zip(*known.values(), strict=True))}" if ops else ""
+
+
 def _picks(problems: Sequence[Tuned]) -> str:
-    if not problems:
-        return ""
-    header = "".join(f"<th>{column}</th>" for column in COLUMNS)
-    rows = "\n".join(_row(problem) for problem in problems)
+    rows = [
+        (
+            *(it.layer, it.m, it.backend, it.sub_tactic),
+            *(it.latency_us, it.timed, it.candidates, it.regret_pct),
+        )
+        for it in problems
+    ]
     return (
-        '<details><summary>Every pick</summary><div class="wide">'
-        f"<table><tr>{header}</tr>\n{rows}</table></div></details>"
+        f"<details><summary>Every pick</summary>{_table(COLUMNS, rows)}</details>" if rows else ""
     )
 
 
-def _row(problem: Tuned) -> str:
-    values = (
-        *(problem.layer, problem.m, problem.backend, problem.sub_tactic),
-        *(problem.latency_us, problem.timed, problem.candidates, problem.regret_pct),
+def _table(columns: Iterable[str], rows: Iterable[Sequence[object]]) -> str:
+    header = "".join(f"<th>{column}</th>" for column in columns)
+    body = "\n".join(
+        "<tr>" + "".join(f"<td>{escape(format_cell(value))}</td>" for value in row) + "</tr>"
+        for row in rows
     )
-    return "<tr>" + "".join(f"<td>{escape(format_cell(value))}</td>" for value in values) + "</tr>"
+    return f'<div class="wide"><table><tr>{header}</tr>\n{body}</table></div>'

@@ -1,10 +1,10 @@
-"""The JSON that ``warmup``, ``demo`` and ``evaluate`` print, or a cache, as checked records."""
+"""A command's JSON, the plugin's summary or a cache, as checked records."""
 
 import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,29 @@ class RegretPoint:
 
 
 @dataclass(frozen=True, slots=True)
+class Audit:
+    """Of one op. The fields are named as in the plugin's summary."""
+
+    search_s: float
+    sweep_s: float
+    mean_regret_pct: float
+    worst_regret_pct: float
+    mean_noise_pct: float
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    name: str
+    seconds: float
+    left_alone: str
+    tried: int | None
+    tactics: int | None
+    estimated_saved_s: float | None
+    expected_regret_pct: float | None
+    audit: Audit | None
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
     device: str
     problems: Sequence[Tuned]
@@ -59,6 +82,8 @@ class Result:
     seconds: Mapping[str, float]
     errors: Mapping[str, str]  # Why each of these layers was not tuned.
     cache_of: str = ""  # Whose cache it is, if it is one.
+    host: str = ""  # Of the plugin's summary, as are the ops.
+    ops: Sequence[Op] = ()
 
 
 def read_result(path: Path) -> Result:
@@ -76,7 +101,7 @@ def read_result(path: Path) -> Result:
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is not the --json of warmup or evaluate: {cause}") from error
-    if not (result.problems or result.curves):
+    if not (result.problems or result.curves or result.ops):
         raise InputError(f"{path} holds no tuned problems")
     return result
 
@@ -107,9 +132,12 @@ def _of_cache(cache: Cache) -> Result:
 def _result(data: Any) -> Result:
     if not isinstance(data, dict):
         raise TypeError("it is no JSON object")
-    summary = data["summary"]
     problems = [_tuned(problem) for problem in data.get("problems", ())]
     regret = _regret(problems)
+    if "host" in data:
+        device, host, ops = _label(data["device"]), _label(data["host"]), map(_op, data["ops"])
+        return Result(device, problems, regret, {}, 0, {}, {}, host=host, ops=list(ops))
+    summary = data["summary"]
     curves = {
         _label(name): sorted(_point(point) for point in points)
         for name, points in summary.get("curves", {}).items()
@@ -130,6 +158,25 @@ def _result(data: Any) -> Result:
     )
 
 
+def _op(op: Mapping[str, Any]) -> Op:
+    audit = op.get("audit")
+    tried, tactics = (int(op[name]) if name in op else None for name in ("tried", "tactics"))
+    saved_s, expected_pct = (
+        _number(op[name], -math.inf) if name in op and not audit else None
+        for name in ("estimated_saved_s", "expected_regret_pct")
+    )
+    return Op(
+        _label(op["op"]),
+        _number(op["seconds"]),
+        _label(op.get("left_alone") or ""),
+        tried,
+        tactics,
+        saved_s,
+        expected_pct,
+        Audit(*(_number(audit[each.name]) for each in fields(Audit))) if audit else None,
+    )
+
+
 def _tuned(problem: Mapping[str, Any]) -> Tuned:
     backend, sub_tactic = problem["chosen"]
     latencies = problem.get("measured_us", ()), problem.get("predicted_us", ())
@@ -138,7 +185,7 @@ def _tuned(problem: Mapping[str, Any]) -> Tuned:
         regret = problem["latency_us"] / problem["best_us"] - 1
     return Tuned(
         layer=_layer(problem),
-        m=int(_number(problem["m"], minimum=1)),
+        m=int(_number(problem["m"])),
         backend=_label(backend),
         sub_tactic=str(sub_tactic),
         latency_us=None if latency_us is None else _number(latency_us),
@@ -165,7 +212,10 @@ def _layer(row: Mapping[str, Any]) -> str:
         form=tuple(map(str, row.get("form", ()))),
         sizes=tuple((str(name), int(size)) for name, size in row.get("sizes", ())),
     )
-    name = _label(row.get("layer") or kind_of(problem).strip())
+    name = kind_of(problem).strip()
+    if row.get("layer") and row["layer"] != problem.op:  # One op may run at several sizes.
+        name = row["layer"]
+    name = _label(name)
     return f"{name} {problem.n}\N{MULTIPLICATION SIGN}{problem.k}" if problem.is_gemm else name
 
 

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from autotune_model.hosts.summary import OpSummary, as_json
 from tests.command_line import error_of, json_of, text_of
 
 SWEEP = Path(__file__).parents[3] / "benchmarks" / "data" / "h100-repeat.parquet"
@@ -113,3 +114,28 @@ def test_another_kind_of_file_is_refused(tmp_path, content, cause):
 def test_html_is_not_written_under_a_pictures_name(tmp_path):
     (tmp_path / "result.json").write_text(json.dumps(WARMUP))
     assert "HTML, or SVG" in error_of("report", tmp_path / "result.json", "-o", tmp_path / "a.png")
+
+
+def plugin_page(tmp_path, *audits):
+    searched = OpSummary(None, False, 1, 9.0, 0.75, 12.75, 945, 320, 330, 0, [0.0014], [*audits])
+    ops = [("<i>moe", searched), ("allreduce", OpSummary(left_alone="ranks launch in lockstep"))]
+    (tmp_path / "summary.json").write_text(json.dumps(as_json("<b>Host", 0, "GPU", ops)))
+    text_of("report", tmp_path / "summary.json", "-o", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "<i>" not in page
+    assert "<b>" not in page
+    return page
+
+
+def test_an_audit_shows_both_times_and_the_regret_beside_the_noise(tmp_path):
+    problem = {"m": 1, "n": 0, "k": 0, "timed": [], "chosen": ["Runner", "3"]}
+    page = plugin_page(tmp_path, problem | {"regret": 0.0321, "noise": 0.0054, "sweep_s": 11.25})
+    for text in "Audit of the plugin", ">0.75<", ">11.25<", ">3.21<", ">0.54<", "in lockstep":
+        assert text in page
+    assert "replay" not in page.lower()
+
+
+def test_a_summary_shows_each_ops_estimates(tmp_path):
+    page = plugin_page(tmp_path)
+    assert "<td>9.00</td><td>320 of 945</td><td>12.00</td><td>0.14</td>" in page
+    assert "no chart" in error_of("report", tmp_path / "summary.json", "-o", tmp_path / "a.svg")
