@@ -138,7 +138,7 @@ def _errors(errors: Mapping[str, str]) -> str:
 
 def _ops(ops: Sequence[Op]) -> str:
     """With the columns that any op has a value for."""
-    columns = {
+    columns: dict[str, list[object]] = {
         "Op": [op.name for op in ops],
         "Seconds": [op.seconds for op in ops],
         "Tactics tried": [
