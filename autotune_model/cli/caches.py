@@ -63,7 +63,7 @@ def cache_in(path: Path, text: str) -> Cache:
     whole = parse_json(path, text) if re.match(r"\s*\{[ \t\r]*\n", text) else _json_object(text)
     if whole is None or "format" in whole:
         lines = lines_of(path, text) if whole is None else [json.dumps(whole)]
-        contents = parse_entries(path, lines, MAX_DAMAGED_LINES)
+        contents = parse_entries(path, lines, MAX_DAMAGED_LINES, in_order=False)
         return _ours(path, contents, may_be_empty=False)
     host = _host_cache(path, whole)
     if host.unreadable:

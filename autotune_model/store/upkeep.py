@@ -1,6 +1,7 @@
 """Compares, merges and prunes files of winners, whichever GPUs and versions they hold."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,9 +39,10 @@ class Pruned:
     damaged: int = 0
 
 
-def compare(first: Iterable[Entry], second: Iterable[Entry]) -> Difference:
+def compare(first: Sequence[Entry], second: Sequence[Entry]) -> Difference:
     ours, theirs = best_entries(first), best_entries(second)
-    only_first, changed, other_version, same = [], [], [], 0
+    only_first, only_second = _unmatched(first, ours, second), _unmatched(second, theirs, first)
+    changed, other_version, same = [], [], 0
     for key, entry in ours.items():
         if (other := theirs.pop(key, None)) is None:
             only_first.append(entry)
@@ -50,7 +52,7 @@ def compare(first: Iterable[Entry], second: Iterable[Entry]) -> Difference:
             other_version.append((entry, other))
         else:
             same += 1
-    return Difference(only_first, list(theirs.values()), changed, other_version, same)
+    return Difference(only_first, [*only_second, *theirs.values()], changed, other_version, same)
 
 
 def merge(path: Path, incoming: Iterable[Entry]) -> Merged:
@@ -83,8 +85,26 @@ def prune(path: Path, keep: Callable[[Sequence[Entry]], list[Entry]], dry_run: b
     return Pruned(len(kept), removed, contents.replaced, contents.damaged)
 
 
+def _unmatched(
+    entries: Sequence[Entry], best: Mapping[Hashable, Entry], others: Sequence[Entry]
+) -> list[Entry]:
+    """Those besides the best, of installs that would find nothing in ``others``."""
+    if len(entries) == len(best):
+        return []
+    rivals = defaultdict(list)
+    for other in others:
+        rivals[other.lookup_key].append(other)
+    return [
+        entry
+        for entry in entries
+        if best[key := entry.lookup_key] is not entry
+        and not any(_serves_install_of(other, entry) for other in rivals[key])
+    ]
+
+
 def _displaces(entry: Entry, old: Entry | None) -> bool:
-    """Whether the install that saved ``old`` now serves ``entry`` instead."""
-    if old is None or not entry.outranks(old):
-        return False
-    return dict(old.versions).get(entry.winner.tactic[0]) == entry.version
+    return old is not None and entry.outranks(old) and _serves_install_of(entry, old)
+
+
+def _serves_install_of(entry: Entry, other: Entry) -> bool:
+    return dict(other.versions).get(entry.winner.tactic[0]) == entry.version

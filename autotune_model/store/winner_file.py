@@ -144,7 +144,10 @@ def read_entries(path: Path) -> Contents:
 
 
 @collector_paused()
-def parse_entries(path: Path, lines: Iterable[str], max_damaged: float = math.inf) -> Contents:
+def parse_entries(
+    path: Path, lines: Iterable[str], max_damaged: float = math.inf, *, in_order: bool = True
+) -> Contents:
+    """Exports that were joined into one file are not ``in_order``, and their dates decide."""
     contents = Contents()
     latest: dict[Hashable, Entry] = {}
     for number, raw_line in enumerate(lines, start=1):
@@ -161,7 +164,10 @@ def parse_entries(path: Path, lines: Iterable[str], max_damaged: float = math.in
                 contents.timings.append(ShippedTimings(parquet, _amount(record, "saved_at_s")))
             else:
                 key = (entry := _entry(record)).key
-                contents.replaced += latest.pop(key, None) is not None
+                if (held := latest.pop(key, None)) is not None:
+                    contents.replaced += 1
+                    if not in_order and held.saved_at_s > entry.saved_at_s and held.outranks(entry):
+                        entry = held
                 latest[key] = entry
         except _DAMAGE as error:
             contents.damaged += 1

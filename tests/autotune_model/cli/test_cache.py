@@ -197,3 +197,17 @@ def test_an_empty_file_is_no_cache(tmp_path, action):
 @pytest.mark.parametrize("flag", ["--device", "--backend", "--older-than"])
 def test_a_repeated_filter_is_refused(flag):
     assert f"{flag} may be given only once" in error_of("cache", "prune", flag, "30", flag, "1")
+
+
+def test_of_exports_joined_into_one_file_the_newer_winner_is_merged(tmp_path):
+    joined = write(tmp_path / "joined.jsonl", entry(1, tile=128), entry(1, days_old=9))
+    json_of("cache", "merge", joined)
+    assert listed() == [(1, "(128,)")]
+
+
+def test_diff_shows_an_older_version_that_only_one_side_can_serve(own, tmp_path):
+    write(own, entry(1, days_old=9), entry(1, version="2"))
+    found = json_of("cache", "diff", write(tmp_path / "new.jsonl", entry(1, version="2")))
+    assert [each["versions"] for each in found["only_second"]] == [{"cutedsl": "1"}]
+    assert (found["same"], found["only_first"]) == (1, [])
+    assert run("cache", "diff", own, "--exit-code")[0] == 0
