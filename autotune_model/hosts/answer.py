@@ -1,7 +1,12 @@
-"""What a host's own sweep is told, once we have searched in its place."""
+"""What a host's own sweep lists, and what it is told once we have searched in its place."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    runner: Any
+    tactic: Any  # The host's own object.
 
 
 class Answer(NamedTuple):

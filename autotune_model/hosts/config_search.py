@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from autotune_model.hosts.configs import ConfigBench
 from autotune_model.hosts.session import Session, effort_named
 from autotune_model.search import Search
+from autotune_model.search.rounds import fitting
 from autotune_model.tactics import settings
+from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.problem import Problem, sizes_of
@@ -25,16 +27,18 @@ def search_configs(
     problem: Problem,
     bench: ConfigBench,
     host_time_us: Callable[[int], float],
-    left_out: int = 0,
+    left_out: Sequence[Candidate] = (),
+    estimate_sweep_s: Callable[[], float] = lambda: 0.0,
 ) -> dict[int, float]:
     """The latency of each config that was tried, or nothing if all failed.
 
-    ``left_out`` counts the configs that a shortlist cut. An audit times them after the bench's own.
+    ``left_out`` are the configs that a shortlist cut. An audit times them after the bench's own.
     """
     problem = as_device_allows(problem, device)
-    began_s, count = time.perf_counter(), len(bench.candidates) + left_out
+    began_s, count = time.perf_counter(), len(bench.candidates) + len(left_out)
+    search = search_of(session, device)
     try:
-        trial, _ = search_of(session, device).run_trial(problem, bench.candidates, bench)
+        trial, _ = search.run_trial(problem, bench.candidates, bench)
     except TacticFailedError:
         return {}
     latency_us, search_s = dict(bench.latency_us), time.perf_counter() - began_s
@@ -47,10 +51,15 @@ def search_configs(
     summary.tried += len(latency_us)
     summary.timings += bench.timings
     summary.compiles += bench.compiles
-    # On the low side: it grants the host our parallel compiles and our shorter timings.
-    summary.estimated_sweep_s += search_s * count / len(latency_us)
-    gains = trial.belief.expected_gains(winner)[trial.untimed]
-    summary.expected_regrets.append(float(gains.max(initial=0)))
+    summary.estimated_sweep_s += max(search_s * count / len(latency_us), estimate_sweep_s())
+    belief, every = trial.belief, [*bench.candidates, *left_out]
+    if left_out:
+        belief = search.predictor.belief(problem, every)
+    gains = belief.expected_gains(winner)
+    if problem.is_gemm:
+        gains *= fitting(device, problem, every)
+    gains[list(latency_us)] = 0
+    summary.expected_regrets.append(float(gains.max()))
     if not session.is_auditing:
         return latency_us
     began_s = time.perf_counter()

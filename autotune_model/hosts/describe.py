@@ -18,6 +18,7 @@ from autotune_model.tactics.problem import Problem
 
 # A capture takes its memory apart from eager launches'. Past this it could raise the peak.
 MAX_RECAPTURE_TOKENS = 256
+RECAPTURE_STEP = 8  # No library has tiles of fewer tokens.
 SLOW_LAUNCHES = 2  # The first may only be loading the runner's library.
 _UNKNOWN = Geometry()
 
@@ -39,6 +40,7 @@ class LayerTactics:
     slow_launches: dict[str, int] = field(default_factory=dict)  # By backend.
     # Backends whose list means more than one thing.
     changing: set[str] = field(default_factory=set)
+    recapture_tokens: int = 0
     winners_us: dict[int, float] = field(default_factory=dict)  # By tokens.
 
     def least_us(self, tokens: int) -> float:
@@ -105,8 +107,11 @@ def field_of(run: SweepRun, problem: Problem, gemm: Gemm | None, layer: LayerTac
         for position, candidate in _described(run, dict(_named(sweep, new, decoded)), layer):
             layer.known[keys[position]] = candidate
     others = {position: layer.known[key] for position, key in keys.items() if key in layer.known}
-    if run.has_short_timer and problem.m <= MAX_RECAPTURE_TOKENS:
-        _find_changing(run, {i: each for i, each in others.items() if i not in new}, layer)
+    known = {position: each for position, each in others.items() if position not in new}
+    is_due = layer.recapture_tokens <= problem.m <= MAX_RECAPTURE_TOKENS
+    if known and is_due and run.has_short_timer:
+        layer.recapture_tokens = RECAPTURE_STEP * problem.m
+        _find_changing(run, known, layer)
     finalists = {
         position: each
         for position, each in others.items()

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from autotune_model.hosts import devices
+from autotune_model.hosts.answer import Entry
 from autotune_model.hosts.describe import dtype_name
-from autotune_model.hosts.sweep import Entry, Gemm
+from autotune_model.hosts.sweep import Gemm
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.problem import Problem
 

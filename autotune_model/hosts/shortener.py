@@ -74,13 +74,15 @@ class Shortener:
             self.leave_alone(op, reason)
         return not reason and not self.session.has_failed(op)
 
-    def get_ready(self, op: str, tactics: Sequence[object]) -> "SweepSearch":
+    def start_loading(self, tactics: Sequence[object]) -> None:
+        """A runner's first launch loads its kernels, which takes longer and needs no GIL."""
         # A full collection takes 0.2 s in a server, and in mid-batch it starves the GPU.
         self._has_paused_gc |= gc.isenabled()
         gc.disable()
         if not ("autotune_model.search" in sys.modules or self._searches or is_raced(tactics)):
-            # A runner's first launch loads its kernels, which takes longer and needs no GIL.
             threading.Thread(target=_preload).start()
+
+    def get_ready(self, op: str) -> "SweepSearch":
         from autotune_model.hosts.sweep_search import SweepSearch
 
         if op not in self._searches:
@@ -90,9 +92,7 @@ class Shortener:
     def search(self, sweep: "Sweep", group: Any = None) -> Answer | None:
         """None if the host must sweep it after all. Every rank of ``group`` must call this."""
         op = sweep.op
-        answer, reason = self.get_ready(op, [each.tactic for each in sweep.entries]).run(
-            sweep, group
-        )
+        answer, reason = self.get_ready(op).run(sweep, group)
         if reason:
             self._stepped_aside[op] = reason
             self.leave_alone(op, reason)
@@ -108,4 +108,5 @@ class Shortener:
 
 def _preload() -> None:
     with suppress(Exception):  # Whoever needs it meets the error.
+        importlib.import_module("autotune_model.hosts.sweep_search")
         importlib.import_module("autotune_model.search")

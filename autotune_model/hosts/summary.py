@@ -56,7 +56,8 @@ def as_text(host: str, ops: dict[str, OpSummary]) -> str:
             compiles = f", with {summary.compiles} compiles" * bool(summary.compiles)
             parts.append(
                 f"saved about {data['estimated_saved_s']:.1f} s; tried {summary.tried} of "
-                f"{summary.tactics} tactics in {summary.problems} problems{compiles}; "
+                f"{summary.tactics} tactics in {summary.problems} problem"
+                f"{'s' * (summary.problems > 1)}{compiles}; "
                 f"expected regret {data['expected_regret_pct']:.2f}%"
             )
         elif summary.is_follower:

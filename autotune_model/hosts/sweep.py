@@ -5,15 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from autotune_model.hosts.answer import Entry
 from autotune_model.tactics.candidate import Candidate, TimingMode
 from autotune_model.tactics.problem import Problem
 
 DEFAULT_TACTIC = -1
-
-
-class Entry(NamedTuple):
-    runner: Any
-    tactic: Any  # The host's own object.
 
 
 class Gemm(NamedTuple):

@@ -17,13 +17,14 @@ from autotune_model.hosts.launcher import Launcher
 from autotune_model.hosts.ranks import Ranks
 from autotune_model.hosts.session import Learnt, Session, effort_named
 from autotune_model.hosts.short_timer import ShortTimer
-from autotune_model.hosts.stepping_aside import LEAST_TIMING_S
 from autotune_model.hosts.sweep import Sweep
 from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
 from autotune_model.tactics.problem import Problem, layer_of
+
+HOST_CAPTURE_S = 0.002  # Of one tactic's graph, on an H100's host.
 
 
 class SweepSearch:
@@ -164,7 +165,7 @@ class SweepSearch:
         timer, compiles = sweep.timer, self._compiles
         kernels_us = sum(max(us, least_us) for us in latencies_us.values())
         seconds = (timer.warm_ups + timer.repeats) * kernels_us / 1e6
-        seconds += len(latencies_us) * (timer.delay_us / 1e6 + LEAST_TIMING_S * timer.is_graph)
+        seconds += len(latencies_us) * (timer.delay_us / 1e6 + HOST_CAPTURE_S * timer.is_graph)
         keys = {each.compile_key for group in field[1:] for each in group.values()} - {None}
         if compiles.count:
             round_s = compiles.seconds / compiles.rounds

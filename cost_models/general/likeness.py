@@ -36,10 +36,11 @@ class Likeness:
 
     def nearest(self, numbers: Ints) -> Floats:
         """Each tactic's likeness to the nearest of these, part by part."""
-        if not self.is_sum:
-            nearest: Floats = self.rows(numbers).max(axis=0)
-            return nearest
-        return self._weights @ [part.rows(numbers).max(axis=0) for part in self._parts]
+        by_part = (
+            [part.rows(numbers) for part in self._parts] if self.is_sum else [self.rows(numbers)]
+        )
+        nearest: Floats = self._weights @ [each.max(axis=0) for each in by_part]
+        return nearest
 
     def rows(self, numbers: Ints) -> Floats:
         if self._all is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.general.belief import Walk, WalkBelief
-from autotune_model.cost_models.general.constants import Constants
+from autotune_model.cost_models.general.constants import Constants, shipped_constants
 from autotune_model.cost_models.general.likeness import Likeness
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.measurement import Measurement
@@ -88,7 +88,7 @@ class GeneralModel:
         stored: Callable[[str], Iterable[Measurement]] = lambda op: (),
         constants: Constants | None = None,
     ) -> None:
-        self.constants = constants or Constants()
+        self.constants = constants or shipped_constants()
         self._stored = stored
         self._layers: dict[Problem, _Layer] = {}
         self._guides: dict[str, list[tuple[Problem, _Layer]]] = {}  # By op.

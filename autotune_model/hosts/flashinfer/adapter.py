@@ -12,13 +12,14 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from autotune_model.hosts.answer import Answer
+from autotune_model.hosts.answer import Answer, Entry
 from autotune_model.hosts.patching import misfit_methods, shadowed
 from autotune_model.hosts.ranks import all_gathered
 from autotune_model.hosts.shortener import Shortener
+from autotune_model.hosts.stepping_aside import may_compile
 
 if TYPE_CHECKING:
-    from autotune_model.hosts.sweep import Entry, Sweep
+    from autotune_model.hosts.sweep import Sweep
 
 COMPILE_WORKERS = 4  # The default size of its CuTe DSL pools.
 
@@ -112,7 +113,7 @@ class _Call:
 
     def _start_bucket(self, tensors: Any, config: Any, batches: Any) -> None:
         self._tensors, self._config, self._batches = tensors, config, batches
-        self._shortlist: Sequence[tuple[Any, Any]] | None = None
+        self._shortlist: Sequence[Entry] | None = None
         self._answer: Answer | None = None
         self._positions: dict[tuple[int, str], int] = {}
         self._prepared: set[int] = set()
@@ -172,7 +173,7 @@ class _Call:
         self._shortlist = [entries[position] for position in sorted(answer.latencies_ms)]
         self._positions = {_key(*entries[each]): each for each in answer.latencies_ms}
 
-    def _entries(self, host_profile: Any) -> list[tuple[Any, Any]]:
+    def _entries(self, host_profile: Any) -> list[Entry]:
         """Nothing if listing fails. The host then meets that fault itself."""
         with suppress(Exception):
             listed = [
@@ -184,11 +185,11 @@ class _Call:
             if getattr(self._tuner, "_in_v2_context", False) and -1 not in listed[0]:
                 listed[0] = [-1, *listed[0]]  # The host races its default there.
             pairs = zip(self._runners, listed, strict=True)
-            return [(runner, tactic) for runner, tactics in pairs for tactic in tactics]
+            return [Entry(runner, tactic) for runner, tactics in pairs for tactic in tactics]
         return []
 
     def _agreed_sweep(
-        self, entries: Sequence[tuple[Any, Any]], host_profile: Any, group: Any
+        self, entries: Sequence[Entry], host_profile: Any, group: Any
     ) -> "Sweep | None":
         """Only if rank 0 wants it, and every rank has the same tactics and can take its part."""
         sweep, is_wanted = None, False
@@ -198,7 +199,10 @@ class _Call:
                 self._op, self._runners, tactics, self._delay_us(), bool(has_buckets)
             )
             if is_wanted or (group is not None and entries):
-                self._shortener.get_ready(self._op, tactics)
+                self._shortener.start_loading(tactics)
+                if group is None and not may_compile(tactics[0]):
+                    self._prepare_early(host_profile, entries[0])
+                self._shortener.get_ready(self._op)
                 sweep = self._sweep(entries, host_profile)
         if group is None:
             return sweep
@@ -210,13 +214,13 @@ class _Call:
         name = "_CUDA_GRAPH_DELAY_MICRO_SECS" if self._config.use_cuda_graph else None
         return float(getattr(self._tuner, name or "stream_delay_micro_secs", 0))
 
-    def _sweep(self, listed: Sequence[tuple[Any, Any]], host_profile: Any) -> "Sweep":
+    def _sweep(self, entries: Sequence[Entry], host_profile: Any) -> "Sweep":
         from autotune_model.hosts.flashinfer import runners
         from autotune_model.hosts.own_runners import own_gemm
-        from autotune_model.hosts.sweep import Entry, HostTimer, Sweep, axes_of
+        from autotune_model.hosts.sweep import HostTimer, Sweep, axes_of
 
         tuner, config, tensors, batches = self._tuner, self._config, self._tensors, self._batches
-        entries, kwargs = list(map(Entry._make, listed)), self._kwargs
+        kwargs = self._kwargs
         version = str(getattr(sys.modules["flashinfer"], "__version__", ""))
         internals = sys.modules[type(tuner).__module__]
         policy = getattr(tuner, "_effective_measure_policy", None)
@@ -260,7 +264,15 @@ class _Call:
             "precompile_tactics"
         )
 
-    def _prepare(self, host_profile: Any, entries: Sequence["Entry"], compiles: bool) -> None:
+    def _prepare_early(self, host_profile: Any, entry: Entry) -> None:
+        """While our search loads."""
+        try:
+            if not self._has_pool(entry.runner):
+                self._prepare(host_profile, [entry], compiles=False)
+        except Exception:  # The search meets it again, and leaves the op to the host.
+            self._prepared.clear()
+
+    def _prepare(self, host_profile: Any, entries: Sequence[Entry], compiles: bool) -> None:
         """As the host would. A runner may compile all that it lists, so it lists only these."""
         self._shortlist = entries
         try:

@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from autotune_model.hosts import devices
+from autotune_model.hosts.answer import Entry
 from autotune_model.hosts.describe import dtype_name
-from autotune_model.hosts.sweep import Entry, Gemm, as_key
+from autotune_model.hosts.sweep import Gemm, as_key
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.decoders import flashinfer as decoders
 from autotune_model.tactics.problem import Problem

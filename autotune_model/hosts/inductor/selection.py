@@ -48,8 +48,9 @@ class Selections:
             predictor = search_of(self.session, device).predictor
             self._shortlists[key] = set(varied_best(predictor, problem, candidates, length))
         dropped = {id(each) for i, each in enumerate(templates) if i not in self._shortlists[key]}
+        left_out = [each for i, each in enumerate(candidates) if i not in self._shortlists[key]]
         for each in templates:
-            each.annotations.update(left_out=len(dropped), is_left_out=id(each) in dropped)
+            each.annotations.update(left_out=left_out, is_left_out=id(each) in dropped)
         if self.session.is_auditing:
             return configs
         return [each for each in configs if id(each) not in dropped]
@@ -139,13 +140,15 @@ class _Selection:
         candidates = [
             describe.choice_candidate(each) for each in templates if not _is_left_out(each)
         ]
-        left_out = templates[0].annotations.get("left_out", 0)
+        left_out = templates[0].annotations.get("left_out", ())
+        if self._selections.session.is_auditing:  # Only those whose code could be generated.
+            left_out = list(map(describe.choice_candidate, templates[len(candidates) :]))
         latency_us = search_configs(
             self._selections.session,
             *describe.choice_problem(self._op, templates[0]),
             ConfigBench(candidates, compile_all, time_us, set()),
             audit_time_us,
-            len(templates) - len(candidates) if self._selections.session.is_auditing else left_out,
+            left_out,
         )
         return {templates[position].hash_key(): us / 1e3 for position, us in latency_us.items()}
 

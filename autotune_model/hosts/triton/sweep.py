@@ -1,5 +1,6 @@
 """One call of an autotuned Triton kernel, as a problem, candidates and a bench."""
 
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,7 @@ from autotune_model.tactics.problem import Problem
 
 # Triton's own 25 and 100 would cost more than the compiles.
 WARMUP_MS, REPEAT_MS = 1, 6
+STOCK_TIMING_S = 0.125
 
 
 class _KernelError(Exception):
@@ -39,22 +41,34 @@ class Sweep:
         named = {**tuner.nargs, **meta}
         self._named = {name: named[name] for name in tuner.arg_names if name in named}
         self._results: dict[int, Any] = {}  # As the host's timer gave them.
+        self._compile_cpu_s = 0.0
+        self._has_stock_timer = not tuner._do_bench and tuner.do_bench is triton.testing.do_bench
 
     def search(self, session: Session, compiled: dict[object, set[str | None]]) -> dict[int, Any]:
         """What ``_bench`` gave for each config that was tried."""
         op = self._tuner.base_fn.__name__
         tensors = [getattr(each, "base", each) for each in self._named.values()]
         index = next((t.get_device() for t in tensors if getattr(t, "is_cuda", False)), None)
+        specialization = (index, *self._specialization())
         bench = ConfigBench(
             [candidate_of(op, each.all_kwargs()) for each in self._configs],
             self._compile_all,
             self._short_time_us,
-            compiled.setdefault((index, *self._specialization()), set()),
+            compiled.setdefault(specialization, set()),
         )
+        is_first = not compiled[specialization]
+
+        def estimate_sweep_s() -> float:
+            """Triton compiles in turn, and only at the first of the sizes that share binaries."""
+            compile_s = is_first * self._compile_cpu_s / max(bench.compiles, 1)
+            return len(self._configs) * (compile_s + STOCK_TIMING_S * self._has_stock_timer)
+
         dtype = next((each.dtype for each in tensors if hasattr(each, "dtype")), "")
         try:
             tried = search_configs(
-                session, gpu_or_cpu(index), self._problem(op, dtype), bench, self._audit_time_us
+                *(session, gpu_or_cpu(index), self._problem(op, dtype), bench),
+                self._audit_time_us,
+                estimate_sweep_s=estimate_sweep_s,
             )
         except _KernelError as error:
             session.ops[op].left_alone = f"a config raised {error}"
@@ -90,9 +104,11 @@ class Sweep:
         # An inner autotuner would time launches that never happen.
         if any(isinstance(each, triton.runtime.Autotuner) for each in self._wrapped()):
             return
+        began_s = _cpu_s()
         # In a context of its own: after a failed compile, Triton leaves its mode switched on.
         with suppress(Exception), ThreadPoolExecutor(compile_threads()) as pool:
             copy_context().run(self._submit, pool, positions)
+        self._compile_cpu_s += _cpu_s() - began_s
 
     def _submit(self, pool: ThreadPoolExecutor, positions: list[int]) -> None:
         """A config that fails here fails again when it is timed, under the host's own rules."""
@@ -105,7 +121,7 @@ class Sweep:
 
     def _short_time_us(self, position: int) -> float:
         timer = self._tuner.do_bench
-        if self._tuner._do_bench is None and timer is triton.testing.do_bench:
+        if self._has_stock_timer:
             timer = partial(timer, warmup=WARMUP_MS, rep=REPEAT_MS)
         with shadowed(self._tuner, do_bench=timer):
             result = self._bench(position)
@@ -121,6 +137,11 @@ class Sweep:
             return self._host_bench(config=self._configs[position])
         except Exception as error:
             raise _KernelError(type(error).__name__) from error
+
+
+def _cpu_s() -> float:
+    """With that of children, such as ptxas."""
+    return sum(os.times()[:4])
 
 
 def _median_ms(result: Any) -> float:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from autotune_model.hosts.answer import Answer
+from autotune_model.hosts.answer import Answer, Entry
 from autotune_model.hosts.patching import misfit_methods, shadowed
 from autotune_model.hosts.shortener import Shortener
 from autotune_model.hosts.stepping_aside import may_compile
@@ -187,6 +187,7 @@ class _Adapter:
         if current.is_wanted and current.share:
             current.is_wanted = False
             with self._shortener.session.guard(current.op):
+                self._shortener.start_loading(current.share)
                 sweep = self._sweep(current, runner, inputs, use_cuda_graph, kwargs, time_ms)
                 current.positions = {repr(each): i for i, each in enumerate(current.share)}
                 current.answer = self._shortener.search(sweep)
@@ -251,7 +252,7 @@ class _Adapter:
         time_ms: Callable[[Any], float],
     ) -> "Sweep":
         from autotune_model.hosts.own_runners import own_gemm
-        from autotune_model.hosts.sweep import Entry, HostTimer, Sweep, axes_of
+        from autotune_model.hosts.sweep import HostTimer, Sweep, axes_of
         from autotune_model.hosts.trtllm.runners import nvfp4_gemm
 
         tuner, config, has_bias = self._tuner, current.config, kwargs.get("bias") is not None

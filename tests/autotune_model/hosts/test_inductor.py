@@ -62,6 +62,7 @@ def test_only_a_shortlist_is_generated_and_the_host_sees_its_timings(host, saved
     compile_and_check()
     (op,) = saved()["ops"]
     assert len(host.generated) == len(set(host.timed)) == op["tried"] < op["tactics"] / 2
+    assert op["expected_regret_pct"] > 0  # From those that were never generated.
     (report,) = host.reports
     assert len(report) == op["tried"] + 1
     assert min(report.values()) == 0.5

@@ -30,9 +30,9 @@ def test_the_winner_is_found_in_few_timings_and_is_right(name, caplog, saved):
         timings = stack.enter_context(host.recording())
         host.tune([inputs])
         winner = host.choose(inputs)
+        (summary,) = saved()["ops"]
     assert "standing aside" not in caplog.text
     assert not timings  # By the host's timer.
-    (summary,) = saved()["ops"]
     assert summary["problems"] == 3
     assert summary["tried"] < summary["tactics"] / 3
     assert matches_reference(operands, host.runner(inputs, tactic=winner))

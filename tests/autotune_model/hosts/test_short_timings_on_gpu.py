@@ -12,7 +12,7 @@ from autotune_model.hosts.sweep import HostTimer
 
 pytestmark = pytest.mark.gpu
 
-SPINS_US = (20, 60, 400)
+SPINS_US = (20, 60, 120)  # Eight of each fit one time slice, should the GPU be shared.
 
 
 def spin(us):
@@ -35,7 +35,7 @@ def test_each_tactic_of_a_batch_gets_its_own_time(is_graph, is_cold):
     once, often = found[::2], found[1::2]
     assert once == pytest.approx(often, rel=0.1, abs=2)
     # The clock's rate and the fixed cost cancel.
-    assert (often[2] - often[0]) / (often[1] - often[0]) == pytest.approx(9.5, rel=0.1)
+    assert (often[2] - often[0]) / (often[1] - often[0]) == pytest.approx(2.5, rel=0.1)
 
 
 def test_a_call_that_synchronises_is_left_to_the_hosts_timer():
