@@ -17,7 +17,6 @@ MAX_LAUNCHES = 16
 MAX_BATCH, MAX_RIVALS = 12, 32
 MAX_REQUESTS_OF_ONE_TACTIC = 4
 MAX_FIRST_SWEEP = 128  # Tactics. A layer's first bucket is its cheapest, and shows them all.
-FEW_COMPILES = 2  # So few have no kin to be judged by.
 LARGE_SPACE = 512
 ANCHOR_TIMINGS = 3  # They show how noisy the timer is here.
 SECOND_CHANCE = math.log(3.5)  # A first timing may have been disturbed by up to this.
@@ -59,16 +58,19 @@ class BatchPlanner:
 
     def _first_sweep(self, leader: int) -> list[Request]:
         trial = self._trial
-        ready = trial.untimed
-        if np.count_nonzero(trial.needs_compile) > FEW_COMPILES:
-            ready = ready[~trial.needs_compile[ready]]
-        if self._belief.is_informed or not len(ready):
+        if self._belief.is_informed:
             return []
-        if self._belief.is_sum:
+        ready = trial.untimed[~trial.needs_compile[trial.untimed]]
+        if self._belief.is_sum and len(ready):
             ready = self._belief.spanning(ready)
         elif len(ready) > MAX_FIRST_SWEEP:
-            return []
-        return [Request(number, "nothing is known of it") for number in ready.tolist()]
+            ready = ready[:0]
+        # Nothing else would tell of a backend whose tactics all need compiling.
+        unmet = {trial.candidates[number].backend: number for number in trial.untimed.tolist()}
+        for number in (*ready.tolist(), *self._belief.timings):
+            unmet.pop(trial.candidates[number].backend, None)
+        numbers = [*ready.tolist(), *unmet.values()]
+        return [Request(number, "nothing is known of it") for number in numbers]
 
     def _second_sweep(self, leader: int) -> list[Request]:
         """Or one disturbed timing would hide a tactic from all later buckets."""

@@ -17,34 +17,46 @@ from benchmarks.harness.moe_replay import recorded_layers, replayed, simulated
 GENERATIONS, PAIRS, STEP = 24, 8, 0.3
 FIRMNESS = 0.01  # With which each log constant is held to its start.
 PERCENT_PER_MS = 0.2  # Of regret, that a millisecond on each problem must save.
-KERNEL_TIME_PERCENT, MAX_KERNEL_TIME_PERCENT = 11.3, 12.0  # Of a sweep, that a replay spends.
+KERNEL_TIME_PERCENT = 11.3  # Of a sweep, past which a replay's time counts as a loss.
+LIMITS = {"kernel_time_percent": 12, "mean": 0.3, "p95": 2, "worst": 13}
+PRICES, PRICE_TRIES = ("price", "price_exponent", "spread_exponent"), 120
 UNSEEN = ("hint_weight", "hint_sd")  # They act between layers, and each is replayed alone.
 
 
 def fit(recordings):
     start, random = shipped_constants(), np.random.default_rng(0)
     names = [name for name in asdict(start) if name not in UNSEEN]
-
-    def constants(logs):
-        pairs = zip(names, np.exp(logs), strict=True)
-        return replace(start, **{n: float(f"{getattr(start, n) * by:.2g}") for n, by in pairs})
-
     centre, weights = np.zeros(len(names)), np.log((PAIRS + 0.5) / np.arange(1, PAIRS + 1))
     for generation in range(GENERATIONS):
         steps = random.normal(0, STEP * (1 - generation / GENERATIONS / 2), (PAIRS, len(names)))
         tried = centre + np.vstack([steps, -steps])
-        losses = [_loss(recordings, constants(it), generation) + FIRMNESS * it @ it for it in tried]
+        losses = [
+            _loss(recordings, _scaled(start, names, each), generation) + FIRMNESS * each @ each
+            for each in tried
+        ]
         centre = np.average(tried[np.argsort(losses)[:PAIRS]], axis=0, weights=weights)
         print(f"Generation {generation}: {statistics.median(losses):.3f}", flush=True)
-    return within_budget(recordings, constants(centre))
+    return within_budget(recordings, _scaled(start, names, centre))
 
 
 def within_budget(recordings, constants):
-    """The loss only discourages overspending."""
-    spent = (replayed(each, constants)["kernel_time_percent"] for each in recordings)
-    if max(spent) <= MAX_KERNEL_TIME_PERCENT:
-        return constants
-    return within_budget(recordings, replace(constants, price=round(constants.price + 1e-4, 4)))
+    """The prices of single timings, for the layer that fares worst. They change no batch."""
+
+    def worst(each):
+        results = (replayed(recording, each) for recording in recordings)
+        return max(result[name] / limit for result in results for name, limit in LIMITS.items())
+
+    random, least = np.random.default_rng(0), worst(constants)
+    for _ in range(PRICE_TRIES):
+        tried = _scaled(constants, PRICES, random.normal(0, STEP, len(PRICES)))
+        if (share := worst(tried)) < least:
+            constants, least = tried, share
+    return constants
+
+
+def _scaled(constants, names, logs):
+    pairs = zip(names, np.exp(logs), strict=True)
+    return replace(constants, **{n: float(f"{getattr(constants, n) * by:.2g}") for n, by in pairs})
 
 
 def _loss(recordings, constants, seed):

@@ -11,6 +11,7 @@ from autotune_model.tactics.candidate import Candidate
 
 MAX_PRECOMPUTED = 512  # Tactics. Past this, rows are computed when asked for.
 MAX_QUESTIONS = 32  # Of one trait. More names than this are identities, and make nothing alike.
+NAMED_OWN_SHARE = 0.6  # Of the variance of a tactic that is known only by such a name.
 _OPPOSITE = bytes.maketrans(b"\0\1", b"\1\0")
 
 _Column = tuple[Hashable, ...]  # One trait of each tactic, or None where it lacks it.
@@ -62,7 +63,7 @@ class _Part:
         self._size = self._weighted.sum(axis=1)
         # Only a name tells some apart, which does not make them the same.
         if not len(weights) or any(map(_is_identity, columns)):
-            self._own = 1 - np.exp(-constants.decay)
+            self._own = NAMED_OWN_SHARE
 
     def rows(self, numbers: Ints) -> Floats:
         shared = self._weighted[numbers] @ self._marks.T

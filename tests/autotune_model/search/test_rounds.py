@@ -1,5 +1,6 @@
 from itertools import product
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -18,14 +19,16 @@ FAMILIES = Path(__file__).parents[3] / "benchmarks/data/families"
 @pytest.mark.parametrize("family", ["tma", "norm", "attention"])
 def test_a_few_rounds_come_close_to_a_recorded_sweep_with_sizes_in_any_order(family):
     recording = Recording(read_table(FAMILIES / f"triton-{family}.parquet"))
-    search, compiled, regrets = Search(Predictor(recording.device)), set(), []
-    for problem in [recording.problems()[i] for i in (9, 0, 5, 2, 10)]:
-        recorded, rounds = recording.candidates(problem), []
-        latency_us = [recording.latency_us(problem, each) for each in recorded]
-        candidates = [candidate_of(family, dict(each.parameters)) for each in recorded]
-        bench = ConfigBench(candidates, rounds.append, latency_us.__getitem__, compiled)
-        regrets.append(search.tune(problem, candidates, bench).latency_us / min(latency_us) - 1)
-        assert len(rounds) <= 3
+    regrets = []
+    for seed in range(4):
+        search, compiled = Search(Predictor(recording.device)), set()
+        for problem in Random(seed).sample(recording.problems(), 5):
+            recorded, rounds = recording.candidates(problem), []
+            latency_us = [recording.latency_us(problem, each) for each in recorded]
+            candidates = [candidate_of(family, dict(each.parameters)) for each in recorded]
+            bench = ConfigBench(candidates, rounds.append, latency_us.__getitem__, compiled)
+            regrets.append(search.tune(problem, candidates, bench).latency_us / min(latency_us) - 1)
+            assert len(rounds) <= 3
     assert np.mean(regrets) < 0.015
 
 
