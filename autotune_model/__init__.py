@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from autotune_model.own_kernels import tune
 
 __all__ = ["autotune", "install", "load_winners", "misses", "tune", "uninstall"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

@@ -41,21 +41,20 @@ def matmul(
     tl.store(out + rows * N + columns, total.to(tl.bfloat16), rows < M)
 
 
-def matmul_configs() -> list[dict[str, int]]:
+def matmul_configs() -> list[triton.Config]:
     """200 of those whose accumulators fit the registers. Some want too much shared memory."""
-    names = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "num_stages", "num_warps")
+    names = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M")
     tiles = (16, 32, 64, 128, 256), (32, 64, 128, 256), (32, 64, 128)
     every = product(*tiles, (1, 8), (3, 4, 5), (4, 8))
     fitting = [each for each in every if 8 <= each[0] * each[1] // (32 * each[5]) <= 128]
-    return [dict(zip(names, each, strict=True)) for each in sorted(Random(0).sample(fitting, 200))]
+    return [
+        triton.Config(dict(zip(names, sizes, strict=True)), num_stages=stages, num_warps=warps)
+        for *sizes, stages, warps in sorted(Random(0).sample(fitting, 200))
+    ]
 
 
 def triton_matmul() -> Steps:
-    configs = []
-    for each in matmul_configs():
-        options = {name: each.pop(name) for name in ("num_stages", "num_warps")}
-        configs.append(triton.Config(each, **options))
-    kernel = triton.autotune(configs, key=["M", "N", "K"])(matmul)
+    kernel = triton.autotune(matmul_configs(), key=["M", "N", "K"])(matmul)
     n, k = 5120, 4096
     weight = _random(n, k)
 

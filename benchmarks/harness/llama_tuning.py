@@ -78,10 +78,11 @@ def files_without_llama(paths):
     shapes = {(layer.problem.n, layer.problem.k) for layer in LLAMA_8B}
     with tempfile.TemporaryDirectory() as folder:
         copies = []
-        for table in map(read_table, paths):
+        for path in paths:
+            table = read_table(path)
             keep = [(each.problem.n, each.problem.k) not in shapes for each in table.conditions]
             if any(keep):
-                copies.append(Path(folder) / f"{len(copies)}.parquet")
+                copies.append(Path(folder) / path.name)
                 write_rows(copies[-1], table.select(keep).rows)
         yield copies
 

@@ -6,6 +6,7 @@ timed again by the host's own method.
 
 import statistics
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import autotune_model
@@ -66,13 +67,10 @@ def _race(host, job, runs):
 
 def tune(host, layers, table_files):
     """With the plugin and those tables, or without the plugin if they are None."""
-
-    def read_tables(device_name):
-        return tuple(map(tables.read_table, table_files))
-
+    shipped = SimpleNamespace(glob=lambda pattern: table_files)
     with (
         llama_tuning.empty_caches(),
-        mock.patch.object(tables, "shipped_tables", read_tables),
+        mock.patch.multiple(tables, SHIPPED_FOLDER=shipped, _shipped=tables.read_table),
         host.recording() as timings,
     ):
         if table_files is not None:
