@@ -1,4 +1,4 @@
-"""Picks the fastest kernel for each NVFP4 GEMM of a model without trying them all."""
+"""Makes GPU kernel autotuners finish sooner, by timing only the tactics that could win."""
 
 import importlib
 from typing import TYPE_CHECKING
