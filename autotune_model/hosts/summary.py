@@ -69,16 +69,12 @@ def as_text(host: str, ops: dict[str, OpSummary]) -> str:
 
 
 def as_json(host: str, rank: int, device_name: str, ops: list[tuple[str, OpSummary]]) -> object:
-    """An audit's ``problems`` and ``summary`` are those that ``autotune-model report`` draws."""
+    """``autotune-model report`` draws it."""
     audits = [each for _, summary in ops for each in summary.audits]
-    seconds = {
-        "autotune-model": sum(summary.search_s for _, summary in ops if summary.audits),
-        f"{host}'s sweep": sum(each["sweep_s"] for each in audits),
-    }
     return {
         "host": host,
         "rank": rank,
         "device": device_name,
         "ops": [{"op": op, **summary.as_json()} for op, summary in ops],
-        **({"problems": audits, "summary": {"seconds": seconds}} if audits else {}),
+        **({"problems": audits} if audits else {}),
     }
