@@ -26,7 +26,6 @@ from autotune_model.tactics.problem import Problem, sizes_of
 
 __all__ = ["EFFORTS", "Bench", "Effort", "Failure", "Outcome", "Search"]
 
-FIRST_PICK_AVERSION = 0.8  # To compiling for a first timing, when a compiled tactic is close.
 COMPILE_AHEAD = 3
 SHORTLIST = 4  # As many as hosts compile at once.
 BATCH = 4  # Where more timings cost next to nothing.
@@ -173,13 +172,9 @@ class Search:
         """The best timed tactic, or the best predicted while none is timed."""
         if standings := trial.standings():
             return standings[0]
-        if self._is_late():
-            aversion = 1e3  # Any tactic that is ready comes first.
-        elif self._max_timings and self.effort != "exhaustive":
-            aversion = FIRST_PICK_AVERSION * trial.prices.of_compile
-        else:
-            aversion = 0.0
-        cost = trial.belief.cautious_mean + aversion * trial.needs_compile
+        cost = trial.belief.cautious_mean
+        if self._is_late():  # Any tactic that is ready comes first.
+            cost = cost + 1e3 * trial.needs_compile
         return int(np.where(trial.is_working, cost, math.inf).argmin())
 
     def _next_by_likeness(self, trial: Trial[WalkBelief], planner: BatchPlanner) -> list[Request]:

@@ -16,13 +16,12 @@ EFFORTS: tuple[Effort, ...] = get_args(Effort)
 TIMING_PRICE = 0.0004
 # Timings over the allowance raise their price, and timings saved lower it, within bounds.
 # Counted in allowances, the debt of the first problems, which teach the most, is repaid slowly.
-ALLOWANCES_PER_E_FOLD = 4.0
-MAX_FALL, MAX_RISE = 3.0, 2.8  # In e-folds.
+ALLOWANCES_PER_E_FOLD = 3.0
+MAX_FALL, MAX_RISE = 3.0, 4.0  # In e-folds.
 # The same goes for compiles, which come mostly with a model's first layer.
 PACE_EXPONENT = 0.45
-COMPILE_SHARE_PER_E_FOLD = 1.0
-SHARING_EXPONENT = 0.3  # On the count of tactics that one compile serves.
-MAX_COMPILE_FALL = 1.5
+SHARING_EXPONENT = 0.5  # On the count of tactics that one compile serves.
+MAX_COMPILE_FALL = 2.0  # In e-folds, with nothing compiled.
 MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
 MODEL_PROBLEMS = 56
 TYPICAL_TACTICS, TACTICS_EXPONENT = 100, 0.2  # More tactics are allowed more compiles.
@@ -43,9 +42,9 @@ class _Allowance(NamedTuple):
 
 
 _ALLOWANCES = {
-    SMALL_TABLE_RESIDUAL: _Allowance(2.5, 13, 0.014),
-    RESIDUAL["other GPU"]: _Allowance(3.5, 16, 0.011),
-    RESIDUAL["roofline"]: _Allowance(7.1, 25, 0.0065),
+    SMALL_TABLE_RESIDUAL: _Allowance(2.55, 13, 0.022),
+    RESIDUAL["other GPU"]: _Allowance(3.5, 16, 0.015),
+    RESIDUAL["roofline"]: _Allowance(7.1, 25, 0.008),
 }
 
 
@@ -70,8 +69,9 @@ class Prices:
     def of_compile(self) -> float:
         allowed = self._allowance.compiles
         pace = allowed * ((self.problems + 1) / MODEL_PROBLEMS) ** PACE_EXPONENT
-        drift = (self.compiles - pace) / (COMPILE_SHARE_PER_E_FOLD * allowed)
-        price = self._allowance.compile_price * math.exp(min(max(drift, -MAX_COMPILE_FALL), 9))
+        ahead = self.compiles - pace
+        drift = min(ahead / allowed, 9) if ahead > 0 else MAX_COMPILE_FALL * ahead / pace
+        price = self._allowance.compile_price * math.exp(drift)
         return min(price, MAX_COMPILE_PRICE) / self._generosity
 
     def of_compiles(self, number: Ints) -> Floats:

@@ -62,7 +62,8 @@ START = Constants(
             {},
             within="point",
         ),
-        "problem": Term({"one": 0.02, "residual": 0.04}, {}, within="problem"),
+        # How many experts a problem's routing happens to reach.
+        "routing": Term({"memory": 1.0, "one": 0.5}, {}, "routing_sd", "problem"),
     },
     Term(
         _each(0.1, *_COSTS) | {"one": 0.08, "position": 0.04},

@@ -15,7 +15,7 @@ from autotune_model.cost_models.learning.calibration import LEAST_NOISE_SD
 from autotune_model.cost_models.learning.gaussian_process import Term, spread
 from benchmarks.fitting.episodes import TIMED, Episode, Moment, moment
 
-STEPS, BATCH, LEARNING_RATE = 150, 20, 0.08
+STEPS, BATCH, LEARNING_RATE = 300, 20, 0.08
 FIRMNESS = 0.03  # With which each log constant is held to its start.
 CLOSE = 0.1  # Of a tactic further behind the leader, it only matters that it is.
 KERNEL_ROWS = 64

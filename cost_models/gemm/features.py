@@ -32,7 +32,7 @@ FIXED = (*_SHAPE, *_FLAGS, *_OTHER, "position", "is_listed", "one")
 # What the prior knows of a candidate, and what the posterior adds. Labels are only equal or not.
 KNOWN = ("family", "identity", "candidate", "residual", "is_hidden")
 _ADDED = ("correction", "table_sd", "problem", "point", "level_sd", "clock")
-NAMES = (*roofline.COSTS, "in_sm", *_PROBLEM, *_SCHEDULE, *FIXED, *KNOWN, *_ADDED)
+NAMES = (*roofline.COSTS, "in_sm", "routing_sd", *_PROBLEM, *_SCHEDULE, *FIXED, *KNOWN, *_ADDED)
 ROW = {name: row for row, name in enumerate(NAMES)}
 
 _MAIN_COSTS = ("L2", "memory_latency", "math")
@@ -110,6 +110,8 @@ def points_of(device: Device, operands: Operands, s: Sizes, g: Kernels, fixed: F
     np.log2(schedule[:4], out=schedule[:4])
     if operands.is_grouped:  # Each routing gives each tile height its own luck.
         points[ROW["routed_tiles"]] = points[ROW["row_tiles"]]
+        # Of the count of experts with tokens, as a share of it.
+        points[ROW["routing_sd"]] = np.sqrt(1 / plan.active_experts - 1 / s.experts)
     points[_FIXED_ROWS] = fixed
     return points
 

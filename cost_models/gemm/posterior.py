@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 # These bound the time of a decision, however long a warm-up runs.
 REMEMBERED_TIMINGS = 3000
 KEPT_FROM_A_PROBLEM = 24
-CONSULTED_TIMINGS, CONSULTED_BESIDE_TABLES = 64, 48
+CONSULTED_TIMINGS, CONSULTED_BESIDE_TABLES = 64, 24
 # On M, N, K and groups. Which tactic wins depends on M most, so it counts most in what is near.
 _RELEVANCE = np.array([[4], [1], [2], [2]])
 

@@ -6,7 +6,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-INITIAL_WEIGHT = 6.0  # The covariance as written counts for this many timings.
+# A new family's errors are taken to have this many times the fitted variance, with the weight of
+# this many timings. Its first problems are where a search that is sure of itself loses most.
+INITIAL_SCALE, INITIAL_WEIGHT = 2.0, 6.0
 FORGETTING = 0.03  # For each timing.
 RECENT_TIMINGS = 64
 LEAST_NOISE_SD = 0.004
@@ -29,7 +31,7 @@ class Calibration:
         self.repeats = 0
         self.noise_sd = 0.0  # Of a timing's logarithm, as repeats have shown it.
         self.stored_timings = 0  # Of earlier warm-ups.
-        self._surprise = self._weight = INITIAL_WEIGHT
+        self._surprise, self._weight = INITIAL_SCALE * INITIAL_WEIGHT, INITIAL_WEIGHT
         self._errors: deque[float] = deque(maxlen=RECENT_TIMINGS // 2)
         self._misses: deque[float] = deque(maxlen=RECENT_TIMINGS)
         self._differences: deque[float] = deque(maxlen=25)
