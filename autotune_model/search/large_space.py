@@ -11,13 +11,13 @@ from autotune_model.search.trial import Request, Trial
 TIMINGS = 100  # A config that fails counts too.
 RANDOM_TIMINGS = 12
 ROUND = 4  # As many as hosts compile at once.
-OPTIMISM = 5.0  # Standard deviations, of the boldest pick. It falls to zero with the last timing.
+DISTANCE = 1.5  # Squared, between two typical configs. Large spaces are rugged.
 
 
 class SpaceExplorer:
     def __init__(self, trial: Trial[WalkBelief], generosity: float) -> None:
         self._trial = trial
-        self._model = SpaceModel(trial.candidates)
+        self._model = SpaceModel(trial.candidates, DISTANCE)
         self._allowed = round(TIMINGS * generosity)
 
     def next_batch(self) -> list[Request]:
@@ -31,15 +31,7 @@ class SpaceExplorer:
             picks = np.random.default_rng(len(tried)).choice(untimed, count, replace=False)
         elif left > 0:
             latency_us = np.where(trial.is_working, trial.latency_us, math.inf)[tried]
-            mean, variance = self._model.predict(tried, latency_us)
-            # The picks of one round range from the safest to the boldest.
-            boldness = OPTIMISM * math.sqrt(left / self._allowed) * np.linspace(0, 1, ROUND)
-            bounds = mean[untimed] - boldness[:left, None] * np.sqrt(variance[untimed])
-            places: list[int] = []
-            for bound in bounds:
-                bound[places] = math.inf
-                places.append(int(bound.argmin()))
-            picks = untimed[places]
+            picks = np.array(self._model.likeliest(tried, latency_us, min(left, ROUND)))
         else:
             return []
         trial.compile_ahead(picks)

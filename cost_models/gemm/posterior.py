@@ -77,25 +77,24 @@ class Posterior:
         terms = [each for each in embedded.values() if np.count_nonzero(each.amplitudes)]
         with_timed = gaussian_process.among(terms, old)
         with_timed += (stored := self._stored_variance)
-        across = with_timed[:, new]
         noise = self._calibration.noise_variance + (self._loser_sd * gap) ** 2
-        inverse = np.linalg.inv(with_timed[:, old] + np.diag(noise))
-        weights, gains = inverse @ (measured - mean[old]), inverse @ across
+        known = with_timed[:, old] + np.diag(noise)
+        told = gaussian_process.Conditioned(known, with_timed[:, new], measured - mean[old])
 
         def covariance_with(indices: Ints) -> Floats:
             before = gaussian_process.among(terms, count + indices, new) + stored
-            return before - gains.T[indices] @ across
+            return before - told.explained_with(indices)
 
         expectations = Expectations(
             listing.candidates,
-            mean[new] + weights @ across,
-            gaussian_process.variance(terms)[new] + stored - np.einsum("ij,ij->j", gains, across),
+            mean[new] + told.shift,
+            gaussian_process.variance(terms)[new] + stored - told.explained_variance,
             covariance_with,
             0.0 if self._clock else LEVEL_SD,
             asked[ROW["residual"]],
             listing.is_blind,
             asked,
-            self._suggested_factors(points[ROW["family"], old], embedded["family"], weights),
+            self._suggested_factors(points[ROW["family"], old], embedded["family"], told.weights),
         )
         return Belief(expectations, self._calibration)
 

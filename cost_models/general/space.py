@@ -8,7 +8,14 @@ import numpy as np
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.general.likeness import MAX_QUESTIONS, trait_columns
 from autotune_model.cost_models.general.traits import parts_of
-from autotune_model.cost_models.learning.gaussian_process import Covariance, Term, between
+from autotune_model.cost_models.learning.gaussian_process import (
+    Conditioned,
+    Covariance,
+    Embedded,
+    Term,
+    between,
+    expected_gain,
+)
 from autotune_model.tactics.candidate import Candidate
 
 NOISE_VARIANCE = 0.01
@@ -23,7 +30,7 @@ class SpaceModel:
     Ranks, since most configs are many times too slow, and how many times says nothing.
     """
 
-    def __init__(self, candidates: Sequence[Candidate]) -> None:
+    def __init__(self, candidates: Sequence[Candidate], distance: float = TYPICAL_DISTANCE) -> None:
         traits = [
             {
                 f"{role} {name}": value
@@ -36,7 +43,7 @@ class SpaceModel:
         self._points = np.vstack([np.ones(len(candidates)), *self._groups])
         ends = np.cumsum([1, *map(len, self._groups)]).tolist()
         self._layout = {str(i): range(ends[i], ends[i + 1]) for i in range(len(self._groups))}
-        self._start = math.log(TYPICAL_DISTANCE / max(len(self._groups), 1))
+        self._start = math.log(distance / max(len(self._groups), 1))
         self._log_weights = np.full(len(self._groups), self._start)
 
     @property
@@ -45,16 +52,38 @@ class SpaceModel:
 
     def predict(self, timed: Ints, latency_us: Floats) -> tuple[Floats, Floats]:
         """Each config's score, lower for faster, and its variance. A failure's latency is inf."""
+        told, scores, _ = self._conditioned(timed, latency_us)
+        variance = np.maximum(1 - told.explained_variance, 1e-9)
+        return told.shift, variance * (told.weights @ scores / len(timed))
+
+    def likeliest(self, timed: Ints, latency_us: Floats, count: int) -> list[int]:
+        """Other configs, by expected gain. Each pick is taken as timed, so the next differs."""
+        told, scores, points = self._conditioned(timed, latency_us)
+        ahead, variance = scores.min() - told.shift, 1 - told.explained_variance
+        scale = told.weights @ scores / len(timed)
+        picks: list[int] = []
+        explained = np.zeros((count, len(ahead)))
+        for row in explained:
+            gains = expected_gain(ahead, np.maximum(variance * scale, 1e-12))
+            gains[timed] = gains[picks] = -math.inf
+            pick = gains.argmax(keepdims=True)
+            shared = between(points, points, pick) - told.explained_with(pick)
+            shared -= explained[:, pick].T @ explained
+            row[:] = shared[0] / np.sqrt(np.maximum(variance[pick], 0) + NOISE_VARIANCE)
+            variance = variance - row * row
+            picks.append(pick.item())
+        return picks
+
+    def _conditioned(self, timed: Ints, latency_us: Floats) -> tuple[Conditioned, Floats, Embedded]:
         scores = np.log(1 + np.searchsorted(np.sort(latency_us), latency_us) + len(timed) / 10)
         scores = (scores - scores.mean()) / (scores.std() or 1)
         self._fit(timed, scores)
         lengths = dict(zip(self._layout, np.exp(-self._log_weights / 2).tolist(), strict=True))
         covariance = Covariance(Term({"one": 1.0}, lengths), {**self._layout, "one": [0]})
-        across = between(covariance.embed(self._points[:, timed]), covariance.embed(self._points))
-        inverse = np.linalg.inv(across[:, timed] + NOISE_VARIANCE * np.eye(len(timed)))
-        weights = inverse @ scores
-        variance = np.maximum(1 - np.einsum("ij,ij->j", inverse @ across, across), 1e-9)
-        return weights @ across, variance * (weights @ scores / len(timed))
+        points = covariance.embed(self._points)
+        across = between(points, points, timed)
+        known = across[:, timed] + NOISE_VARIANCE * np.eye(len(timed))
+        return Conditioned(known, across, scores), scores, points
 
     def _fit(self, timed: Ints, scores: Floats) -> None:
         """Some steps up the marginal likelihood, from the last weights."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from autotune_model.cost_models.arrays import Bools, Floats, Ints
 from autotune_model.cost_models.learning.calibration import Calibration, Error
+from autotune_model.cost_models.learning.gaussian_process import expected_gain
 from autotune_model.tactics.candidate import Candidate
 
 EARLIER_WEIGHT = 4.0  # Against this problem's surprises, earlier ones count as this many.
@@ -55,9 +56,8 @@ class Belief:
         self.timings: list[tuple[int, float]] = []
         self.errors: list[Error] = []
         self.scale = self.calibration.scale
-        self.added_factors: Floats | None = (
-            None  # Of the covariance, once the level is in question.
-        )
+        # Of the covariance, once the level is in question.
+        self.added_factors: Floats | None = None
         self.unconfirmed: set[int] = set()  # Favourites whose one timing was oddly slow.
         self._latest: dict[int, float] = {}
         self._rank = 0
@@ -106,9 +106,7 @@ class Belief:
             covariance = self._covariance_with(leader)
             apart = np.abs(self._variance - 2 * covariance + covariance[leader])
             ahead = self.mean[leader] - self.mean
-            spread = apart * (2 * T_WIDTH**2 * self.scale) + 1e-12
-            both = ahead * ahead + spread
-            self._gains = leader, (ahead + both / np.sqrt(both + spread)) * 0.5
+            self._gains = leader, expected_gain(ahead, apart * self.scale + 1e-12)
         return self._gains[1]
 
     def _add(self, index: int, measured: float) -> None:

@@ -101,3 +101,28 @@ def variance(terms: Sequence[Embedded]) -> Floats:
     amplitudes = np.concatenate([term.amplitudes for term in terms])
     total: Floats = np.einsum("ij,ij->j", amplitudes, amplitudes)
     return total
+
+
+class Conditioned:
+    """What some timings say of other points.
+
+    ``known`` is their covariance with noise, and ``across`` is [timing, other point].
+    """
+
+    def __init__(self, known: Floats, across: Floats, errors: Floats) -> None:
+        self._across = across
+        inverse = np.linalg.inv(known)
+        self._gains = inverse @ across
+        self.weights: Floats = inverse @ errors
+        self.shift: Floats = self.weights @ across
+        self.explained_variance: Floats = np.einsum("ij,ij->j", self._gains, across)
+
+    def explained_with(self, indices: Ints) -> Floats:
+        """What the covariance of these other points with all of them falls by."""
+        return self._gains.T[indices] @ self._across
+
+
+def expected_gain(ahead: Floats, variance: Floats) -> Floats:
+    """The mean of a gap's positive part, under Student's t with 4 degrees of freedom."""
+    both = ahead * ahead + variance
+    return (ahead + both / np.sqrt(both + variance)) * 0.5
