@@ -175,6 +175,9 @@ class Search:
         cost = trial.belief.cautious_mean
         if self._is_late():  # Any tactic that is ready comes first.
             cost = cost + 1e3 * trial.needs_compile
+        elif self._max_timings and self.effort != "exhaustive":
+            # The surer a prediction, the likelier its favourite is compiled sooner or later.
+            cost = cost + trial.prices.residual * trial.compile_price * trial.needs_compile
         return int(np.where(trial.is_working, cost, math.inf).argmin())
 
     def _next_by_likeness(self, trial: Trial[WalkBelief], planner: BatchPlanner) -> list[Request]:

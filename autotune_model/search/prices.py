@@ -21,7 +21,7 @@ MAX_FALL, MAX_RISE = 3.0, 4.0  # In e-folds.
 # The same goes for compiles, which come mostly with a model's first layer.
 PACE_EXPONENT = 0.45
 SHARING_EXPONENT = 0.5  # On the count of tactics that one compile serves.
-MAX_COMPILE_FALL = 2.0  # In e-folds, with nothing compiled.
+MAX_COMPILE_FALL = 1.0  # In e-folds, with nothing compiled.
 MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
 MODEL_PROBLEMS = 56
 TYPICAL_TACTICS, TACTICS_EXPONENT = 100, 0.2  # More tactics are allowed more compiles.
@@ -42,9 +42,9 @@ class _Allowance(NamedTuple):
 
 
 _ALLOWANCES = {
-    SMALL_TABLE_RESIDUAL: _Allowance(2.55, 13, 0.022),
+    SMALL_TABLE_RESIDUAL: _Allowance(2.6, 13, 0.025),
     RESIDUAL["other GPU"]: _Allowance(3.5, 16, 0.015),
-    RESIDUAL["roofline"]: _Allowance(7.1, 25, 0.008),
+    RESIDUAL["roofline"]: _Allowance(7.1, 22, 0.007),
 }
 
 
@@ -54,6 +54,7 @@ class Prices:
     def __init__(self, effort: Effort) -> None:
         self.problems = 0
         self.compiles = 0
+        self.residual = RESIDUAL["roofline"]  # Of the open problem's likely winners.
         self._generosity = THOROUGH if effort == "thorough" else 1.0
         self._overspent_timings = 0.0
         self._calibration: Calibration | None = None
@@ -85,9 +86,9 @@ class Prices:
             # The predictor has started over, so what was spent on its old view is forgiven.
             self._calibration, self._overspent_timings, self.compiles = belief.calibration, 0.0, 0
         contenders = np.exp(10 * (belief.mean.min() - belief.mean))
-        residual = np.average(belief.expectations.residual, weights=contenders)
+        self.residual = float(contenders @ belief.expectations.residual / contenders.sum())
         timings, compiles, compile_price = (
-            float(np.interp(residual, list(_ALLOWANCES), column))
+            float(np.interp(self.residual, list(_ALLOWANCES), column))
             for column in zip(*_ALLOWANCES.values(), strict=True)
         )
         factor = self._generosity * max(1.0, belief.calibration.scale / ALARMING_SCALE) ** 0.5

@@ -16,7 +16,7 @@ EARLIER_WEIGHT = 4.0  # Against this problem's surprises, earlier ones count as 
 LEAST_SURPRISE, MOST_SURPRISE = 0.6, 25.0
 # An error this large, in standard deviations and in log latency, may be the timer's doing.
 ODD_SDS, ODD_ERROR = 3.0, 0.15
-CAUTION = 0.15  # An untimed pick is charged this many standard deviations.
+CAUTION = 0.4  # An untimed pick is charged this many standard deviations.
 CONTENDER_GAP = 0.2
 FETCHED_AT_ONCE = 12  # Tactics' covariances with all the others.
 MAX_RANK = 128  # Later timings speak only for their own tactic, which bounds the cost of each.
