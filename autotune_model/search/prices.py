@@ -20,7 +20,7 @@ ALLOWANCES_PER_E_FOLD = 3.0
 MAX_FALL, MAX_RISE = 3.0, 4.0  # In e-folds.
 # The same goes for compiles, which come mostly with a model's first layer.
 PACE_EXPONENT = 0.45
-SHARING_EXPONENT = 0.5  # On the count of tactics that one compile serves.
+SHARING_EXPONENT = 0.3  # On the count of tactics that one compile serves.
 MAX_COMPILE_FALL = 1.0  # In e-folds, with nothing compiled.
 MAX_COMPILE_PRICE = 0.05  # A larger saving is always worth a compile.
 MODEL_PROBLEMS = 56
@@ -42,9 +42,9 @@ class _Allowance(NamedTuple):
 
 
 _ALLOWANCES = {
-    SMALL_TABLE_RESIDUAL: _Allowance(2.6, 13, 0.025),
+    SMALL_TABLE_RESIDUAL: _Allowance(2.6, 13, 0.018),
     RESIDUAL["other GPU"]: _Allowance(3.5, 16, 0.015),
-    RESIDUAL["roofline"]: _Allowance(7.1, 22, 0.007),
+    RESIDUAL["roofline"]: _Allowance(7.1, 27, 0.0078),
 }
 
 

@@ -15,7 +15,7 @@ from autotune_model.cost_models.learning.calibration import LEAST_NOISE_SD
 from autotune_model.cost_models.learning.gaussian_process import Term, spread
 from benchmarks.fitting.episodes import TIMED, Episode, Moment, moment
 
-STEPS, BATCH, LEARNING_RATE = 300, 20, 0.08
+STEPS, TABLE_STEPS, BATCH, LEARNING_RATE = 300, 150, 20, 0.08
 FIRMNESS = 0.03  # With which each log constant is held to its start.
 CLOSE = 0.1  # Of a tactic further behind the leader, it only matters that it is.
 KERNEL_ROWS = 64
@@ -78,7 +78,7 @@ def fit_terms(
         covariance, variance = (sum(each[1:], each[0]) for each in zip(*parts, strict=True))
         return _race_loss(batch, covariance, variance, loser.logs.exp())
 
-    _descend([*free.values(), loser], loss)
+    _descend([*free.values(), loser], loss, STEPS)
     return {name: term.fitted() for name, term in free.items()}, loser.fitted().sd["loser"]
 
 
@@ -99,7 +99,7 @@ def fit_table_term(term: Term, families: Sequence[Sequence[tuple[Floats, Floats]
         misses = (inverse @ errors[..., None])[..., 0] / precision
         return _surprisal(misses, 1 / precision).sum(1).mean()
 
-    _descend([free], loss)
+    _descend([free], loss, TABLE_STEPS)
     return free.fitted()
 
 
@@ -134,11 +134,11 @@ def _scaled(points: Tensor, names: Mapping[str, float], values: Tensor) -> Tenso
     return points[..., rows] * values[numbers[:, 0]]
 
 
-def _descend(terms: Sequence[FreeTerm], loss: Callable[[], Tensor]) -> None:
+def _descend(terms: Sequence[FreeTerm], loss: Callable[[], Tensor], steps: int) -> None:
     logs = [term.logs for term in terms]
     optimizer = torch.optim.Adam(logs)
-    for step in range(STEPS):
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / STEPS))
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / steps))
         optimizer.zero_grad()
         sum((term.penalty() for term in terms), loss()).backward()
         torch.nn.utils.clip_grad_norm_(logs, 3)
