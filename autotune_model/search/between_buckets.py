@@ -1,7 +1,7 @@
 """Token counts between the tuned buckets: which tactic serves them, and which deserve a bucket."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress, pairwise
 
@@ -39,27 +39,30 @@ def choose_between_buckets(
     return candidates[int(score.argmin())]
 
 
-def hopeless_tactics(belief: Belief, candidates: Sequence[Candidate], winner: int) -> set[Tactic]:
+def hopeless_tactics(
+    belief: Belief, candidates: Sequence[Candidate], winner: int
+) -> list[Candidate]:
     bound = belief.mean[winner] + HOPELESS_GAP * (1 + belief.expectations.residual)
-    return {each.tactic for each in compress(candidates, (belief.mean > bound).tolist())}
+    return list(compress(candidates, (belief.mean > bound).tolist()))
 
 
 def extra_buckets(
     predictor: Predictor,
     winners: Mapping[Problem, Tactic],
     candidates_of: Callable[[Problem], Sequence[Candidate]],
-    hopeless: Mapping[Problem, Set[Tactic]],
+    hopeless: Mapping[Problem, Sequence[Candidate]],
 ) -> list[Problem]:
     """Problems at the quarters between one layer's buckets, where a new tactic should win.
 
     A tactic that was ``hopeless`` at the buckets on both sides is not asked about.
     """
     tactics = set(winners.values())
+    lost = {problem: {each.tactic for each in hopeless.get(problem, ())} for problem in winners}
     extra = []
     for below, above in pairwise(sorted(winners)):
         step = max((above.m - below.m) // 4, FINEST_STEP)
         probes = [replace(below, m=m) for m in range(below.m + step, above.m - step + 1, step)]
-        left_out = hopeless.get(below, frozenset()) & hopeless.get(above, frozenset())
+        left_out = lost[below] & lost[above]
         # One listing serves the whole gap.
         listed = next(filter(None, map(candidates_of, probes)), ())
         contenders = [each for each in listed if each.tactic not in left_out]

@@ -19,7 +19,7 @@ from autotune_model.search.batches import BatchPlanner
 from autotune_model.search.between_buckets import extra_buckets, hopeless_tactics
 from autotune_model.search.prices import EFFORTS, THOROUGH, Effort, Prices
 from autotune_model.search.trial import NOISY_SD, Bench, Request, Trial
-from autotune_model.tactics.candidate import Candidate, Tactic
+from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.measurement import Measurement
 from autotune_model.tactics.problem import Problem, sizes_of
@@ -77,7 +77,7 @@ class Search:
         self.predictor = predictor
         self.effort = effort
         self._prices: dict[tuple[str, str], Prices] = defaultdict(lambda: Prices(effort))
-        self._hopeless: dict[Problem, set[Tactic]] = {}
+        self._hopeless: dict[Problem, list[Candidate]] = {}
         self._budget_s = math.inf if budget_s is None else budget_s
         self._deadline_s: float | None = None
         self._max_timings = math.inf if max_timings is None else max_timings
@@ -228,7 +228,7 @@ class Search:
         is_exhaustive = self.effort == "exhaustive"
         if not (is_exhaustive and len(trial.untimed)):
             for number in trial.belief.unconfirmed - trial.failures.keys():
-                return number, "to confirm a surprising loss"
+                return number, "to confirm a surprise"
         leader = self._leader(trial)
         is_first = math.isinf(trial.latency_us[leader])
         if is_first and not trial.needs_compile[leader]:

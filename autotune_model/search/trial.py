@@ -11,7 +11,7 @@ import numpy as np
 
 from autotune_model.cost_models.arrays import Floats, Ints, numbered
 from autotune_model.cost_models.general.belief import WalkBelief
-from autotune_model.cost_models.learning.belief import Belief
+from autotune_model.cost_models.learning.belief import Belief, PaceChange
 from autotune_model.search.prices import Prices
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import TacticFailedError
@@ -187,7 +187,18 @@ class Trial(Generic[AnyBelief]):
         self.is_untimed[number], self._best_us = False, min(self._best_us, latency_us)
         if isinstance(self.belief, WalkBelief):
             return self.belief.update(number, latency_us, request.launches)
-        return self.belief.update(number, latency_us)
+        if change := self.belief.update(number, latency_us):
+            self._change_pace(change, number)
+        return None
+
+    def _change_pace(self, change: PaceChange, witness: int) -> None:
+        latest = self._samples_us[witness][-1]
+        for number in change.earlier:
+            taken = self._samples_us[number]
+            taken[:] = [[us * change.factor for us in samples] for samples in taken]
+            self.latency_us[number] = self._undisturbed_us(taken)
+        self._samples_us[witness], self.latency_us[witness] = [latest], statistics.median(latest)
+        self._best_us = float(self.latency_us.min(where=self.is_working, initial=math.inf))
 
     def _undisturbed_us(self, timings: Sequence[Sequence[float]]) -> float:
         if isinstance(self.belief, Belief):

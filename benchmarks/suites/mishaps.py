@@ -154,6 +154,9 @@ MISHAPS: dict[str, Callable[[Model], WarmUp]] = {
     "a GPU shared for 40 timings in 80": lambda model: with_timer(
         model, cycle([2] * 40 + [1] * 40)
     ),
+    "a GPU shared for 40 timings in 80, no tables": lambda model: with_timer(
+        replace(model, tables=[]), cycle([2] * 40 + [1] * 40)
+    ),
     "after a run at half the speed": after_slow_run,
     "after a run at half the speed, no tables": lambda model: after_slow_run(
         replace(model, tables=[])

@@ -9,6 +9,7 @@ import numpy as np
 from autotune_model.cost_models.arrays import Bools, Floats, Ints, on_one_thread
 from autotune_model.cost_models.gemm import features, roofline
 from autotune_model.cost_models.gemm.features import ROW
+from autotune_model.cost_models.gemm.kernels import operands_of
 from autotune_model.cost_models.gemm.prior import Listing, Prior
 from autotune_model.cost_models.learning import gaussian_process
 from autotune_model.cost_models.learning.belief import Belief, Expectations
@@ -58,6 +59,8 @@ class Posterior:
         self.prior = Prior(device, sources, like, constants)
         self._sources, self._loser_sd = sources, constants.loser_sd
         terms = {**constants.terms, "level": LEVEL}
+        if not operands_of(like).is_grouped:
+            del terms["routing"]
         self._terms = {name: Covariance(term, features.LAYOUT) for name, term in terms.items()}
         self._calibration = Calibration()
         self._log_factors = np.zeros((len(roofline.COSTS), 0))

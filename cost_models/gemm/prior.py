@@ -1,9 +1,9 @@
 """What is expected of a GEMM's tactic before any timing: the roofline, corrected by perf tables."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from operator import is_
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from autotune_model.cost_models.gemm.kernels import Kernels, kernels_of, operand
 from autotune_model.cost_models.gemm.schedule import Sizes, gemm_sizes, size_columns
 from autotune_model.cost_models.gemm.table_model import TableModel
 from autotune_model.cost_models.learning.constants import Constants
+from autotune_model.cost_models.learning.gaussian_process import Covariance, variance
 from autotune_model.cost_models.learning.table_sources import (
     RESIDUAL,
     Source,
@@ -68,11 +69,14 @@ class Prior:
         self._card = card_constants(device, self._operands)
         self._numbers: dict[Candidate, int] = {}
         self._problems: dict[Problem, int] = {}
-        self._last_met: dict[Hashable, tuple[Candidate, int]] = {}
+        self._by_id: dict[int, int] = {}
+        self._met: list[Candidate] = []  # Kept alive, so that their ids stay theirs.
         self._family_numbers: dict[Hashable, int] = {}
         self._identities: dict[Hashable, int] = {}
         self._descriptions: dict[Hashable, int] = {}
-        self._identities_of_description: dict[int, set[int]] = defaultdict(set)
+        self._first_identities: dict[int, int] = {}  # By description.
+        self._ambiguous: set[int] = set()
+        self._table_covariance = Covariance(constants.table_term, features.LAYOUT)
         self._columns = np.zeros((len(Kernels._fields) + len(features.FIXED), 0))
         self._labels = np.zeros((4, 0), dtype=np.int64)
         self._listing: Listing | None = None
@@ -105,8 +109,10 @@ class Prior:
         if listing.tabled:
             shares = points.copy()
             features.to_shares(shares)
+            embedded = self._table_covariance.embed(shares)
+            variances = variance([embedded])
             for model, own, kernels in listing.tabled:
-                correction[own], table_sd[own] = model.correction(shares.take(own, axis=1), kernels)
+                correction[own], table_sd[own] = model.correction(embedded, variances, own, kernels)
         return points
 
     def drop_tables(self) -> None:
@@ -116,16 +122,15 @@ class Prior:
 
     def _listed(self, candidates: Sequence[Candidate]) -> Listing:
         known = len(self._numbers)
-        numbers = np.array([self._number(each) for each in candidates], dtype=np.int64)
+        numbers = self._numbers_of(candidates)
         if len(self._numbers) > known:
             self._describe(list(self._numbers)[known:])
         columns = self._columns.take(numbers, axis=1)
         kernels = Kernels(*columns[: len(Kernels._fields)])
         family, identity, description, kernel = self._labels[:, numbers]
         # Tactics that are described alike differ in some way that no feature shows.
-        is_ambiguous = np.array(
-            [len(each) > 1 for each in self._identities_of_description.values()]
-        )
+        is_ambiguous = np.zeros(len(self._descriptions), dtype=bool)
+        is_ambiguous[list(self._ambiguous)] = True
         is_hidden = (is_ambiguous[description] | (kernels.has_tile == 0)) & (kernel < 0)
         residual = np.array([each.residual for each in self.families])[family]
         return Listing(
@@ -142,13 +147,15 @@ class Prior:
             (kernels.has_tile == 0) & (kernels.list_position == 0) & (kernel < 0),
         )
 
-    def _number(self, candidate: Candidate) -> int:
+    def _numbers_of(self, candidates: Sequence[Candidate]) -> Ints:
         """Runners list the same objects again and again, and hashing a whole one is slow."""
-        met = self._last_met.get(candidate.sub_tactic)
-        if met is None or met[0] is not candidate:
-            met = candidate, number_of(candidate, self._numbers)
-            self._last_met[candidate.sub_tactic] = met
-        return met[1]
+        if len(self._met) > 2 * len(self._numbers):  # This one makes new objects each time.
+            self._by_id, self._met = {}, []
+        numbers = np.array(list(map(self._by_id.get, map(id, candidates), repeat(-1))), np.int64)
+        for index in (numbers < 0).nonzero()[0].tolist():
+            self._met.append(new := candidates[index])
+            numbers[index] = self._by_id[id(new)] = number_of(new, self._numbers)
+        return numbers
 
     def _describe(self, candidates: Sequence[Candidate]) -> None:
         kernels = kernels_of(self._device, self._operands, candidates)
@@ -166,7 +173,8 @@ class Prior:
             name = replace(geometry, list_position=None)
         identity = number_of((family, name), self._identities)
         description = number_of((family, geometry, candidate.parameters), self._descriptions)
-        self._identities_of_description[description].add(identity)
+        if self._first_identities.setdefault(description, identity) != identity:
+            self._ambiguous.add(description)
         model = self.families[family].model
         return family, identity, description, model.kernel_of(candidate) if model else -1
 
@@ -175,7 +183,7 @@ class Prior:
         if (found := self._sources.most_trusted(example)) is None:
             return bare
         rows, source = found
-        model = TableModel(rows, self._operands, bare.log_factors, self._constants.table_term)
+        model = TableModel(rows, self._operands, bare.log_factors, self._table_covariance)
         if model.typical_error > ERRATIC_ERROR:
             logger.warning(
                 "The perf table of %s contradicts itself, and is set aside", example.backend

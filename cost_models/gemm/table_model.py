@@ -11,7 +11,13 @@ from autotune_model.cost_models.arrays import Floats, Ints, number_of
 from autotune_model.cost_models.gemm import features, roofline
 from autotune_model.cost_models.gemm.kernels import Kernels, Operands, kernels_of
 from autotune_model.cost_models.gemm.schedule import Sizes, size_columns
-from autotune_model.cost_models.learning.gaussian_process import Covariance, Term, between, variance
+from autotune_model.cost_models.learning.gaussian_process import (
+    EVERY,
+    Covariance,
+    Embedded,
+    between,
+    variance,
+)
 from autotune_model.cost_models.learning.table_sources import TableRows
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.geometry import Geometry
@@ -43,9 +49,9 @@ class TableModel:
     """
 
     def __init__(
-        self, rows: TableRows, operands: Operands, log_factors: Floats, term: Term
+        self, rows: TableRows, operands: Operands, log_factors: Floats, covariance: Covariance
     ) -> None:
-        self._covariance = Covariance(term, features.LAYOUT)
+        self._covariance = covariance
         self._goes_by_name = _hides_differences(rows.candidates)
         self._kernels: dict[Hashable, int] = {}
         kernels = np.array([number_of(self._key(each), self._kernels) for each in rows.candidates])
@@ -65,20 +71,23 @@ class TableModel:
         """The number of the candidate's kernel in the tables, or -1."""
         return self._kernels.get(self._key(candidate), -1)
 
-    def correction(self, points: Floats, kernels: Ints) -> tuple[Floats, Floats]:
+    def correction(
+        self, points: Embedded, variances: Floats, own: Ints, kernels: Ints
+    ) -> tuple[Floats, Floats]:
         """Its mean, and its deviation: how badly the kernel's nearby rows fit, or how few."""
-        basis, closeness = self._basis(points)
+        basis, closeness = self._basis(points, variances, own)
         misfit, rows = (self._misfits[kernels] @ closeness[:, :, None])[:, :, 0].T
         sd = np.sqrt((misfit + FAR_ROWS * FAR_SD**2) / (rows + FAR_ROWS))
         return np.einsum("ij,ij->i", basis, self._weights[kernels]), sd
 
-    def _basis(self, points: Floats) -> tuple[Floats, NDArray[np.float32]]:
+    def _basis(
+        self, points: Embedded, variances: Floats, own: Ints | slice
+    ) -> tuple[Floats, NDArray[np.float32]]:
         """The covariance with each anchor, and the correlation's eighth power."""
-        embedded = self._covariance.embed(points)
-        basis = between(embedded, self._anchors)
+        basis = between(points, self._anchors, own)
         closeness = np.square(basis, dtype=np.float32)
         closeness *= self._per_anchor_variance
-        closeness /= variance([embedded]).astype(np.float32)[:, None]
+        closeness /= variances[own, None].astype(np.float32)
         closeness *= closeness
         closeness *= closeness
         return basis, closeness
@@ -90,7 +99,8 @@ class TableModel:
         closeness = np.empty(basis.shape, dtype=np.float32)
         for start in range(0, len(error), CHUNK_ROWS):
             chunk = slice(start, start + CHUNK_ROWS)
-            basis[chunk], closeness[chunk] = self._basis(points[:, chunk])
+            embedded = self._covariance.embed(points[:, chunk])
+            basis[chunk], closeness[chunk] = self._basis(embedded, variance([embedded]), EVERY)
         prior = basis[:ANCHORS] + np.diag(1e-4 / self._per_anchor_variance)
         basis /= noise_sd[:, None]
         family = np.linalg.solve(basis.T @ basis + prior, (error / noise_sd) @ basis)

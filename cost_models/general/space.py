@@ -66,7 +66,7 @@ class SpaceModel:
         for row in explained:
             gains = expected_gain(ahead, np.maximum(variance * scale, 1e-12))
             gains[timed] = gains[picks] = -math.inf
-            pick = gains.argmax(keepdims=True)
+            pick = np.array([gains.argmax()])
             shared = between(points, points, pick) - told.explained_with(pick)
             shared -= explained[:, pick].T @ explained
             row[:] = shared[0] / np.sqrt(np.maximum(variance[pick], 0) + NOISE_VARIANCE)

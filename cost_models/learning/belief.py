@@ -39,6 +39,21 @@ class Expectations(NamedTuple):
     log_factors: Floats  # [cost, family], as the earlier timings suggest.
 
 
+class PaceChange(NamedTuple):
+    """The GPU changed its pace during one problem."""
+
+    earlier: set[int]  # The tactics that were timed before.
+    factor: float  # On their latencies.
+
+
+class _Suspicion(NamedTuple):
+    """A timing so odd that the GPU may have changed its pace. The earlier leader will tell."""
+
+    witness: int
+    timings_before: int
+    error: float
+
+
 class Belief:
     """A Student's t process: a surprise moves the means and widens every uncertainty."""
 
@@ -58,7 +73,8 @@ class Belief:
         self.scale = self.calibration.scale
         # Of the covariance, once the level is in question.
         self.added_factors: Floats | None = None
-        self.unconfirmed: set[int] = set()  # Favourites whose one timing was oddly slow.
+        self.unconfirmed: set[int] = set()  # Tactics to time again, after an odd timing.
+        self._suspicion: _Suspicion | None = None
         self._latest: dict[int, float] = {}
         self._rank = 0
         self._gains: tuple[int, Floats] | None = None
@@ -82,23 +98,43 @@ class Belief:
         """The least gap between two timings of one tactic that the timer's noise cannot explain."""
         return self._odd(2 * self.calibration.noise_sd**2)
 
-    def update(self, index: int, latency_us: float) -> None:
-        """Of two timings of one tactic that are far apart, the slower was disturbed."""
+    def update(self, index: int, latency_us: float) -> PaceChange | None:
+        """Of two timings of one tactic that are far apart, the slower was disturbed.
+
+        Unless the tactics timed between them were off in the same way: then the pace has changed.
+        """
         measured, earlier = math.log(latency_us), self._latest.get(index)
         if earlier is None:
             self._add(index, measured)
-            return
-        if abs(measured - earlier) < self.disturbance:
-            self.calibration.add_repeat(measured - earlier)
+            return None
+        suspicion, change, moved = self._suspicion, None, measured - earlier
+        is_witness = suspicion is not None and suspicion.witness == index
+        if abs(moved) < self.disturbance:
+            self.calibration.add_repeat(moved)
             self._add(index, measured)
-        elif measured < earlier:
+            if is_witness:
+                self._suspicion = None
+            elif suspicion and index in self.unconfirmed:
+                self.unconfirmed.add(suspicion.witness)
+        elif suspicion and is_witness and moved * suspicion.error > 0:
+            before = self.timings[: suspicion.timings_before]
+            change = PaceChange({number for number, _ in before}, math.exp(moved))
+            since = self.timings[len(before) :]
+            self._start_from([*((number, us + moved) for number, us in before), *since])
+            self.unconfirmed.clear()
+        elif moved < 0:
             sound = [timing for timing in self.timings if timing[0] != index]
-            unconfirmed = self.unconfirmed
-            self._start()
-            for timing in [*sound, (index, measured)]:
-                self._add(*timing)
-            self.unconfirmed &= unconfirmed
+            self._start_from([*sound, (index, measured)])
         self.unconfirmed.discard(index)
+        return change
+
+    def _start_from(self, timings: Sequence[tuple[int, float]]) -> None:
+        unconfirmed = self.unconfirmed
+        self._start()
+        for timing in timings:
+            self._add(*timing)
+        self.unconfirmed &= unconfirmed
+        self._suspicion = None
 
     def expected_gains(self, leader: int) -> Floats:
         """For each tactic, the mean amount by which it beats the leader."""
@@ -132,6 +168,11 @@ class Belief:
         is_odd = abs(error) > self._odd(variance * self.scale)
         if is_odd and error > 0 and was_contender:
             self.unconfirmed.add(index)
+        if is_odd and self.timings and not self._suspicion and (was_contender or error < 0):
+            witness = min(self._latest, key=self._latest.__getitem__)
+            self._suspicion = _Suspicion(witness, len(self.timings), error)
+            if error < 0:  # A loss is timed again itself first.
+                self.unconfirmed.add(witness)
         surprise = min(max(error**2 / variance, LEAST_SURPRISE), MOST_SURPRISE * self.scale)
         self.scale += (surprise - self.scale) / (EARLIER_WEIGHT + len(self._latest) + 1)
         if not self.timings and (is_odd or self.expectations.level_sd):

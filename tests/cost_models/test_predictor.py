@@ -142,8 +142,8 @@ def test_rows_from_elsewhere_are_labelled_and_trusted_less(column, value, proven
 
 def test_only_tables_that_a_card_lacks_are_borrowed():
     def origins(device_name):
-        contests = [table.conditions[0] for table in shipped_tables(device_name)]
-        nvfp4 = [each for each in contests if each.problem.dtype == "nvfp4"]
+        conditions = [table.conditions[0] for table in shipped_tables(device_name)]
+        nvfp4 = [each for each in conditions if each.problem.dtype == "nvfp4"]
         return {(each.device_name, each.problem.op) for each in nvfp4}
 
     assert {name for name, _ in origins(H100.name)} == {H100.name}

@@ -52,7 +52,7 @@ def test_a_tactic_is_left_out_of_a_gap_only_if_hopeless_on_both_sides():
     listed = [BY_ROWS[rows] for rows in (256, 384, 512)]
 
     def added(*sides):
-        hopeless = {side: {BY_ROWS[384].tactic} for side in sides}
+        hopeless = {side: [BY_ROWS[384]] for side in sides}
         return [p.m for p in extra_buckets(Predictor(H100), winners, lambda _: listed, hopeless)]
 
     assert added(below) == added(above) == [320]

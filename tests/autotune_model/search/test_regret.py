@@ -90,6 +90,7 @@ def test_a_family_that_had_no_say_in_the_constants_is_tuned_well(family):
     [
         "one timing in 20 three times slow",
         "a clock that falls by 0.2% a timing",
+        "a GPU shared for 40 timings in 80",
         "after a run at half the speed",
         "after a run at half the speed, no tables",
     ],

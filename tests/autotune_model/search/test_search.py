@@ -7,7 +7,8 @@ import pytest
 
 from autotune_model.cost_models.predictor import Predictor
 from autotune_model.search import Search, loop
-from autotune_model.search.trial import Trial
+from autotune_model.search.prices import Prices
+from autotune_model.search.trial import Request, Trial
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.errors import InputError, TacticFailedError
 from autotune_model.tactics.problem import Problem
@@ -106,11 +107,11 @@ def test_an_undecodable_tactic_is_timed_on_every_problem():
 
 
 def test_tactics_of_equal_geometry_are_not_taken_for_one():
-    twin = replace(FAVOURITE, sub_tactic="twin", compile_key="twin")
+    duplicate = replace(FAVOURITE, sub_tactic="duplicate", compile_key="duplicate")
     bench = ToyBench(
-        lambda each: 0.8 * as_predicted(FAVOURITE) if each == twin else as_predicted(each)
+        lambda each: 0.8 * as_predicted(FAVOURITE) if each == duplicate else as_predicted(each)
     )
-    assert tune(bench, [*TOYS, twin]).chosen == twin
+    assert tune(bench, [*TOYS, duplicate]).chosen == duplicate
 
 
 def test_a_compiled_tactic_is_preferred_to_its_near_equal():
@@ -154,6 +155,21 @@ def test_one_disturbed_timing_does_not_lose_the_winner(disturbed):
     )
     outcome = search.tune(PROBLEM, TOYS, bench)
     assert (outcome.chosen, outcome.latency_us) == (best, as_predicted(best))
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+def test_timings_from_before_a_change_of_pace_are_compared_at_the_new_one(before, after):
+    predictor, tactics = Predictor(H100), sorted(TOYS, key=as_predicted)[:3]
+    for each in tactics:
+        predictor.observe(PROBLEM, each, before * as_predicted(each))
+    bench = ToyBench(lambda each: as_predicted(each) * (after if bench.timed[2:] else before))
+    trial = Trial(predictor.belief(PROBLEM, tactics), tactics, bench, Prices("default"))
+    for number in range(3):
+        trial.measure([Request(number, "")])
+    while trial.belief.unconfirmed:
+        trial.measure([Request(min(trial.belief.unconfirmed), "")])
+    assert trial.latency_us == pytest.approx([after * as_predicted(each) for each in tactics])
+    assert len(bench.timed) <= 5
 
 
 def test_a_large_space_is_searched_in_about_a_hundred_timings():
