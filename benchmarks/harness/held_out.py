@@ -2,9 +2,11 @@
 
 import json
 import statistics
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, groupby
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -24,7 +26,7 @@ from autotune_model.search import Bench, Outcome, Search
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.geometry import Geometry
-from autotune_model.tactics.problem import Problem
+from autotune_model.tactics.problem import Problem, layer_of
 
 DATA = Path(__file__).parents[1] / "data"
 SHAPES_PER_MODEL = 4
@@ -94,14 +96,17 @@ def warm_up(
     model: Model,
     bench_of: Callable[[Recording, Problem], Bench] = Recording.bench,
     device: Device | None = None,
+    first_layer: int = 0,
     **options: Any,
 ) -> WarmUp:
     """From a fresh tuner, with nothing compiled."""
     recording = Recording(model.sweep)
     search = Search(model.predictor(recording, device), **options)
+    layers = deque(list(each) for _, each in groupby(recording.problems(), key=layer_of))
+    layers.rotate(-first_layer)
     outcomes = [
         search.tune(problem, recording.candidates(problem), bench_of(recording, problem))
-        for problem in recording.problems()
+        for problem in chain.from_iterable(layers)
     ]
     return WarmUp(recording, search, outcomes)
 

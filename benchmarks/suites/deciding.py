@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -22,8 +22,9 @@ from autotune_model.cost_models.tables import SHIPPED_FOLDER, read_table, write_
 from autotune_model.measure.replay import Recording
 from autotune_model.search import Search
 from autotune_model.tactics.candidate import Candidate
+from autotune_model.tactics.known_devices import KNOWN_DEVICES
 from autotune_model.tactics.problem import Problem
-from benchmarks.harness.held_out import models
+from benchmarks.harness.held_out import family_sweep, models
 
 SWEEP = SHIPPED_FOLDER / "h100.parquet"
 TACTICS = 100
@@ -56,7 +57,11 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     for copies, has_tables in product((1, 11), (True, False)):
         predictor = Predictor(recording.device, model.tables if has_tables else ())
         case = f"deciding, {'with' if has_tables else 'no'} tables"
-        rows.append({"case": case, **_decide(recording, Search(predictor), copies)})
+        benches = {each: _copies_bench(recording, each, copies) for each in recording.problems()}
+        rows.append({"case": case, **_decide(predictor, benches)})
+    rows.append({"case": "deciding, no tables, one list of tactics", **_decide_on_one_list()})
+    for count in (1000, 2000, 4000):
+        rows.append({"case": "undescribed tactics, all timed", **_decide_blindly(count)})
     rows.append({"case": "loading the shipped tables", **_load()})
     with tempfile.TemporaryDirectory() as folder:
         for copies in (2, 22):
@@ -69,17 +74,12 @@ def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     }
 
 
-class _CopiesBench:
-    """Copies of 100 of the problem's tactics, the best among them."""
+class _Bench:
+    """It costs next to nothing, so all the time is the search's."""
 
-    def __init__(self, recording: Recording, problem: Problem, copies: int) -> None:
-        best, *others = sorted(
-            recording.candidates(problem), key=lambda each: recording.latency_us(problem, each)
-        )
-        listed = [*Random(0).sample(others, TACTICS - 1), best]
-        self.candidates = [_copy(each, copy) for copy in range(copies) for each in listed]
-        originals_us = [recording.latency_us(problem, each) for each in listed] * copies
-        self._latency_us = dict(zip(map(id, self.candidates), originals_us, strict=True))
+    def __init__(self, candidates: Sequence[Candidate], latencies_us: Sequence[float]) -> None:
+        self.candidates = candidates
+        self._latency_us = dict(zip(map(id, candidates), latencies_us, strict=True))
 
     def is_compiled(self, candidate: Candidate) -> bool:
         return True
@@ -94,15 +94,42 @@ class _CopiesBench:
         return True
 
 
+def _copies_bench(recording: Recording, problem: Problem, copies: int) -> _Bench:
+    """Copies of 100 of the problem's tactics, the best among them."""
+    best, *others = sorted(
+        recording.candidates(problem), key=lambda each: recording.latency_us(problem, each)
+    )
+    listed = [*Random(0).sample(others, TACTICS - 1), best]
+    candidates = [_copy(each, copy) for copy in range(copies) for each in listed]
+    return _Bench(candidates, [recording.latency_us(problem, each) for each in listed] * copies)
+
+
 def _copy(candidate: Candidate, copy: int) -> Candidate:
     return replace(candidate, sub_tactic=(candidate.sub_tactic, copy)) if copy else candidate
 
 
-def _decide(recording: Recording, search: Search, copies: int) -> dict[str, float]:
-    """The first problem fits the tables, which counts as loading."""
+def _decide_on_one_list() -> dict[str, float]:
+    """As in most hosts. Our own runners list other tactics for each problem."""
+    recording = Recording(next(models(family_sweep("Triton FP8"), None)).sweep)
+    listed = Random(0).sample(recording.candidates(recording.problems()[0]), TACTICS)
     benches = {
-        problem: _CopiesBench(recording, problem, copies) for problem in recording.problems()
+        problem: _Bench(listed, [recording.latency_us(problem, each) for each in listed])
+        for problem in recording.problems()
     }
+    return _decide(Predictor(recording.device), benches)
+
+
+def _decide_blindly(count: int) -> dict[str, float]:
+    unknown = [Candidate("unknown", number) for number in range(count)]
+    bench = _Bench(unknown, [10.0 + number % 97 for number in range(count)])
+    started_s = time.process_time()
+    Search(Predictor(KNOWN_DEVICES[0])).tune(Problem(64, 4096, 4096), unknown, bench)
+    return {"tactics": count, "seconds": time.process_time() - started_s}
+
+
+def _decide(predictor: Predictor, benches: Mapping[Problem, _Bench]) -> dict[str, float]:
+    """The first problem fits the tables, which counts as loading."""
+    search = Search(predictor)
     spent_ms = []
     for problem, bench in benches.items():
         started_s = time.process_time()

@@ -21,14 +21,22 @@ NEVER_FITTED = ("int8", "attention", "norm")
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="deals the shapes into models")
+    parser.add_argument(
+        "--orders", type=int, default=4, help="replays each model from so many first layers"
+    )
+    parser.add_argument("--max-timings", type=int, help="the most for one problem")
 
 
 def run(args: Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     cases = {name: (family_sweep(name), left_out_constants(name)) for name in FAMILIES}
     for name in NEVER_FITTED:
         cases[f"Triton {name}"] = read_table(DATA / f"families/triton-{name}.parquet"), None
-    rows = [
-        {"family": name, **score(list(map(warm_up, models(sweep, None, args.seed, constants))))}
-        for name, (sweep, constants) in cases.items()
-    ]
+    rows = []
+    for name, (sweep, constants) in cases.items():
+        warm_ups = [
+            warm_up(model, first_layer=first, max_timings=args.max_timings)
+            for model in models(sweep, None, args.seed, constants)
+            for first in range(args.orders)
+        ]
+        rows.append({"family": name, **score(warm_ups)})
     return rows, {row["family"]: one_line(row) for row in rows}
