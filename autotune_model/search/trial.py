@@ -148,8 +148,10 @@ class Trial(Generic[AnyBelief]):
                 self.needs_compile &= self._compile_key != key
             for number in np.flatnonzero(self.needs_compile).tolist() if self._hinted else ():
                 self.needs_compile[number] = not self.bench.is_compiled(self.candidates[number])
-            # A pool compiles others beside the ones that were asked for.
-            self.prices.compiles += waiting - self._keys_to_compile()
+            count = waiting - self._keys_to_compile()
+            self.prices.compiles += count
+            if count > len(compiled):  # A pool added others, and so uses the allowance up quickly.
+                self.compile_price = self.prices.of_compiles(self._compile_key)
 
     def _keys_to_compile(self) -> int:
         return len(set(self._compile_key[self.needs_compile].tolist()))

@@ -121,6 +121,17 @@ def test_a_compiled_tactic_is_preferred_to_its_near_equal():
         assert tune(bench, [plain, swizzled], max_timings=1).chosen == ready
 
 
+def test_what_a_pool_compiles_unasked_raises_the_price_of_the_next_round():
+    bench = ToyBench(as_predicted)
+    bench.compile_ahead = bench.compiled.update
+    trial = Trial(Predictor(H100).belief(PROBLEM, TOYS), TOYS, bench, Prices("default"))
+    first_price = trial.compile_price[-1]
+    trial.compile_ahead(trial.untimed[:4])
+    trial.measure([Request(0, "")])
+    assert trial.prices.compiles == 4
+    assert trial.compile_price[-1] > first_price
+
+
 def test_a_tie_within_the_noise_goes_to_the_runners_default():
     default, other = tiled(64, 128, prefetch=False), tiled(64, 128, prefetch=True)
     picks = []
