@@ -1,9 +1,9 @@
 """Fits the constants for tactics with no roofline to the recorded expert layers. No GPU.
 
 An evolution strategy weighs regret against time, in replays and under a model of the short timer.
+It starts from the shipped constants, so only layers that were never recorded can judge them.
 """
 
-import argparse
 import json
 import statistics
 from dataclasses import asdict, replace
@@ -74,17 +74,8 @@ def _regret(percent):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fitting.likeness")
-    parser.add_argument(
-        "--without", nargs="+", default=[], metavar="LAYER", help="judge on these; write nothing"
-    )
-    left_out, layers = parser.parse_args().without, recorded_layers()
-    fitted = fit([each for (layer, *_), each in layers.items() if layer not in left_out])
-    for key, recording in layers.items():
-        if key[0] in left_out:
-            print(*key, replayed(recording, fitted), simulated(recording, fitted))
-    if not left_out:
-        write_file(CONSTANTS_FILE, f"{json.dumps(asdict(fitted), indent=1)}\n".encode())
+    fitted = fit(list(recorded_layers().values()))
+    write_file(CONSTANTS_FILE, f"{json.dumps(asdict(fitted), indent=1)}\n".encode())
 
 
 if __name__ == "__main__":
