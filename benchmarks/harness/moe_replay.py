@@ -61,7 +61,8 @@ def simulated(recording, constants=None, seed=0):
 
 def _search(recording, constants):
     predictor = Predictor(recording.device, (), recording.timing_mode)
-    predictor.general.constants = constants or predictor.general.constants
+    if constants:
+        predictor.general.constants["signature"] = constants
     return Search(predictor)
 
 

@@ -1,9 +1,10 @@
 """The general model's constants. Latencies are logarithms, so 0.01 is about 1%.
 
-``python -m benchmarks.fitting.likeness`` writes their values.
+``python -m benchmarks.fitting.likeness KIND`` writes their values.
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -45,5 +46,10 @@ class Constants:
 
 
 @cache
-def shipped_constants() -> Constants:
-    return Constants(**json.loads(CONSTANTS_FILE.read_bytes()))
+def shipped_constants() -> Mapping[str, Constants]:
+    """For tactics known by their "parameters", and for the rest, most of which have a "signature".
+
+    Prebuilt kernels are a library's picks, and close to each other. Configs differ far more.
+    """
+    saved = json.loads(CONSTANTS_FILE.read_bytes())
+    return {kind: Constants(**values) for kind, values in saved.items()}

@@ -37,10 +37,11 @@ class Likeness:
 
     def nearest(self, numbers: Ints) -> Floats:
         """Each tactic's likeness to the nearest of these, part by part."""
-        by_part = (
-            [part.rows(numbers) for part in self._parts] if self.is_sum else [self.rows(numbers)]
-        )
-        nearest: Floats = self._weights @ [each.max(axis=0) for each in by_part]
+        if self._all is not None and not self.is_sum:
+            by_part = [self._all[numbers].max(axis=0)]
+        else:
+            by_part = [part.nearest(numbers) for part in self._parts]
+        nearest: Floats = self._weights @ by_part
         return nearest
 
     def rows(self, numbers: Ints) -> Floats:
@@ -71,6 +72,11 @@ class _Part:
         is_same = self.variant[numbers, None] == self.variant
         rows: Floats = (1 - self._own) * alike + self._own * is_same
         return rows
+
+    def nearest(self, numbers: Ints) -> Floats:
+        chunks = np.array_split(numbers, 1 + len(numbers) // MAX_PRECOMPUTED)
+        nearest: Floats = np.max([self.rows(each).max(axis=0) for each in chunks], axis=0)
+        return nearest
 
 
 def _summands(candidates: Sequence[Candidate]) -> list[tuple[Sequence[_Column], Ints]]:

@@ -83,19 +83,15 @@ class _Layer:
 class GeneralModel:
     """``stored`` gives an op's timings from tables, the most trusted last."""
 
-    def __init__(
-        self,
-        stored: Callable[[str], Iterable[Measurement]] = lambda op: (),
-        constants: Constants | None = None,
-    ) -> None:
-        self.constants = constants or shipped_constants()
+    def __init__(self, stored: Callable[[str], Iterable[Measurement]] = lambda op: ()) -> None:
+        self.constants = dict(shipped_constants())
         self._stored = stored
         self._layers: dict[Problem, _Layer] = {}
         self._guides: dict[str, list[tuple[Problem, _Layer]]] = {}  # By op.
 
     def belief(self, problem: Problem, candidates: Sequence[Candidate]) -> WalkBelief:
         key = layer_of(problem)
-        layer = self._layers.get(key) or self._layers.setdefault(key, _Layer(self.constants))
+        layer = self._layers.get(key) or self._layers.setdefault(key, self._new(candidates))
         numbers = layer.meet(candidates)
         if layer.walk is None:
             layer.guide = self._guide(key, layer)
@@ -110,6 +106,12 @@ class GeneralModel:
         timings = {int(belief.numbers[index]): each for index, each in belief.timings.items()}
         layer.history.append((problem.m, timings))
         layer.advance(problem.m, belief)
+
+    def _new(self, candidates: Sequence[Candidate]) -> _Layer:
+        are_configs = not any(each.kernels for each in candidates) and any(
+            each.parameters or isinstance(each.sub_tactic, tuple) for each in candidates
+        )
+        return _Layer(self.constants["parameters" if are_configs else "signature"])
 
     def _guide(self, key: Problem, layer: _Layer) -> tuple[_Layer, Ints] | None:
         if key.op not in self._guides:
@@ -129,7 +131,8 @@ class GeneralModel:
         return [(layer_of(each[0].problem), self._recalled(each)) for each in rows.values()]
 
     def _recalled(self, rows: Sequence[Measurement]) -> _Layer:
-        layer, candidates = _Layer(self.constants), list(dict.fromkeys(r.candidate for r in rows))
+        candidates = list(dict.fromkeys(each.candidate for each in rows))
+        layer = self._new(candidates)
         number_of = dict(zip(candidates, layer.meet(candidates).tolist(), strict=True))
         by_tokens: dict[int, _Timings] = defaultdict(dict)
         for each in rows:
