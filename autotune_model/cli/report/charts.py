@@ -129,6 +129,8 @@ def winners_over_tokens(problems: Sequence[Tuned]) -> str:
             for each in numbered:
                 axes.text(column_of[each.m], row_of[each.layer], each.sub_tactic, _ON_A_SQUARE)
         named = [m for m in column_of if m.bit_count() == 1] or list(column_of)[:24]
+        if len(column_of) > 16:  # Neighbours of three digits would touch.
+            named = [m for m in named if m not in (128, 512)]
         labels = [f"{m >> 10}k" if m and m % 1024 == 0 else str(m) for m in named]
         axes.set_xticks([column_of[m] for m in named], labels, size=9)
         axes.set_xlabel("Tokens (M)")

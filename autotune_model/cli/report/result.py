@@ -91,7 +91,8 @@ def read_result(path: Path) -> Result:
     if path.is_dir():
         return _of_cache(open_cache(path))
     text = read_text(path)
-    if re.match(r'\s*\{\s*"format"', text):
+    # A benchmark's record also starts with its format, and then names its suite.
+    if re.match(r'\s*\{\s*"format"(?!:\s*\d+,\s*"suite")', text):
         return _of_cache(cache_in(path, text))
     data = parse_json(path, text)
     if isinstance(data, dict) and "summary" not in data and is_host_cache(data):

@@ -90,7 +90,8 @@ def test_users_text_stays_text(report):
 def test_the_regret_chart_can_be_saved_alone(tmp_path):
     point = {"timings": 3, "mean_regret_pct": 0.0, "worst_regret_pct": 4.0}
     curves = {"autotune-model": [point], "random order": [point]}
-    (tmp_path / "result.json").write_text(json.dumps({"summary": {"curves": curves}}))
+    record = {"format": 1, "suite": "rivals", "summary": {"curves": curves}}
+    (tmp_path / "result.json").write_text(json.dumps(record))
     text_of("report", tmp_path / "result.json", "-o", tmp_path / "chart.svg")
     assert set(curves) <= set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
 
