@@ -1,4 +1,4 @@
-"""Triton families that had no say in the constants, as configs with no roofline. No GPU."""
+"""Triton families that the fit never reads, as configs with no roofline. No GPU."""
 
 import statistics
 

@@ -15,8 +15,8 @@ from benchmarks.harness.held_out import (
     warm_up,
 )
 
-# No fit reads these, so the shipped constants judge them. The last two are no GEMMs.
-NEVER_FITTED = ("int8", "attention", "norm")
+# No fit reads these, so the shipped constants judge them. The last is no GEMM.
+NEVER_FITTED = ("int8", "attention")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
