@@ -3,11 +3,11 @@
 import math
 import time
 
+from autotune_model.hosts.audit_row import audit_row
 from autotune_model.hosts.bench import SweepRun
 from autotune_model.hosts.describe import Field
 from autotune_model.hosts.session import Session
 from autotune_model.tactics.measurement import Measurement
-from autotune_model.tactics.problem import sizes_of
 
 
 def audit(
@@ -31,20 +31,6 @@ def audit(
         for i in sound
     ]
     timed = [i for i in sound if ours_us.get(i, math.inf) < math.inf]
-    labels = {i: [each.backend, repr(each.sub_tactic)] for i, each in candidates.items()}
-    session.ops[sweep.op].audits.append(
-        {
-            **{name: getattr(problem, name) for name in ("op", "dtype", "m", "n", "k", "sizes")},
-            "layer": sweep.op,
-            "description": sizes_of(problem),
-            "candidates": len(sweep.entries),
-            "timed": [labels[i] for i in timed],
-            "chosen": labels[winner],
-            "latency_us": swept_us[winner],
-            "best_us": swept_us[best],
-            "regret": swept_us[winner] / swept_us[best] - 1,
-            "noise": noise if noise < math.inf else 0.0,
-            "sweep_s": sweep_s,
-        }
-    )
+    row = audit_row(problem, candidates, timed, winner, swept_us, noise, sweep_s)
+    session.ops[sweep.op].audits.append(row)
     return swept_us

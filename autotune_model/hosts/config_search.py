@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from autotune_model.hosts.audit_row import audit_row
 from autotune_model.hosts.configs import ConfigBench
 from autotune_model.hosts.session import Session, effort_named
 from autotune_model.search import Search
@@ -14,7 +15,7 @@ from autotune_model.tactics import settings
 from autotune_model.tactics.candidate import Candidate
 from autotune_model.tactics.device import Device
 from autotune_model.tactics.errors import TacticFailedError
-from autotune_model.tactics.problem import Problem, sizes_of
+from autotune_model.tactics.problem import Problem
 
 
 def search_of(session: Session, device: Device) -> Search:
@@ -68,24 +69,10 @@ def search_configs(
     summary.seconds += sweep_s
     best = min(swept_us, key=swept_us.__getitem__)
     if swept_us[winner] < math.inf:
-        labels = [[each.backend, repr(each.sub_tactic)] for each in bench.candidates]
         noise = abs(host_time_us(best) / swept_us[best] - 1)
-        fields = ("op", "dtype", "m", "n", "k", "sizes")
-        summary.audits.append(
-            {
-                **{name: getattr(problem, name) for name in fields},
-                "layer": problem.op,
-                "description": sizes_of(problem),
-                "candidates": count,
-                "timed": [labels[i] for i, us in latency_us.items() if us < math.inf],
-                "chosen": labels[winner],
-                "latency_us": swept_us[winner],
-                "best_us": swept_us[best],
-                "regret": swept_us[winner] / swept_us[best] - 1,
-                "noise": noise if noise < math.inf else 0.0,
-                "sweep_s": sweep_s,
-            }
-        )
+        timed = [position for position, us in latency_us.items() if us < math.inf]
+        row = audit_row(problem, dict(enumerate(every)), timed, winner, swept_us, noise, sweep_s)
+        summary.audits.append(row)
     return swept_us
 
 

@@ -122,6 +122,12 @@ class Session:
             logger.info("autotune-model is on, and %s had nothing to tune", self.host)
         self._has_spoken = True
 
+    def leave_alone(self, op: str, reason: str) -> None:
+        """For a compiler, whose tuning has no end at which to say so."""
+        if (op, reason) not in ((name, each.left_alone) for name, each in self._finished):
+            self.ops[op].left_alone = reason
+            self.finish()
+
     def wait(self) -> None:
         """Until all is saved."""
         if self._saver is not None:

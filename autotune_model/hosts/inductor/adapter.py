@@ -32,23 +32,26 @@ _CHOICES_METHODS = {
 }
 
 
-def _classes() -> tuple[Any, Any]:
+def _classes() -> tuple[Any, Any, Any]:
     return (
         importlib.import_module("torch._inductor.select_algorithm").AlgorithmSelectorCache,
         importlib.import_module("torch._inductor.choices").InductorChoices,
+        importlib.import_module("torch._inductor.output_code").CompiledFxGraph,
     )
 
 
 def misfits(module: ModuleType) -> list[str]:
-    selector, choices = _classes()
-    return misfit_methods(selector, _SELECTOR_METHODS) + misfit_methods(choices, _CHOICES_METHODS)
+    selector, choices, graph = _classes()
+    found = misfit_methods(selector, _SELECTOR_METHODS) + misfit_methods(choices, _CHOICES_METHODS)
+    return found + misfit_methods(graph, {"post_compile": ()})
 
 
 @contextmanager
 def hooks(module: ModuleType, session: Session) -> Iterator[None]:
-    selector_class, choices_class = _classes()
+    selector_class, choices_class, graph_class = _classes()
     host_precompile, host_tune = selector_class.make_precompile_fn, selector_class.do_autotuning
     host_finalize = choices_class._finalize_template_configs
+    host_post_compile = graph_class.post_compile
     made: list[Selections] = []
 
     def selections() -> "Selections":
@@ -59,9 +62,11 @@ def hooks(module: ModuleType, session: Session) -> Iterator[None]:
         return made[0]
 
     def is_on(op: str) -> bool:
-        config = module.config
-        is_pipelined = getattr(config, "pipeline_max_autotune_gemm", False)
-        return bool(settings.host_switch()) and not (is_pipelined or session.has_failed(op))
+        if not settings.host_switch() or session.has_failed(op):
+            return False
+        if is_pipelined := getattr(module.config, "pipeline_max_autotune_gemm", False):
+            session.leave_alone(op, "pipeline_max_autotune_gemm is set")
+        return not is_pipelined
 
     def finalize(
         self: Any, template_choices: Any, inputs: Any, templates: Any, op: str, *a: Any, **kw: Any
@@ -99,6 +104,8 @@ def hooks(module: ModuleType, session: Session) -> Iterator[None]:
     ) -> Any:
         operands = input_nodes, layout, input_gen_fns
         is_plain = not (args or kwargs.get("is_collective") or kwargs.get("best_config_future"))
+        if kwargs.get("is_collective"):
+            session.leave_alone(name, "it is a collective")
         with ExitStack() as stack:
             if is_plain and is_on(name) and hasattr(precompile_fn, "narrowed"):
                 with session.guard(name):
@@ -109,7 +116,14 @@ def hooks(module: ModuleType, session: Session) -> Iterator[None]:
                 self, name, *operands, inputs_key, choices, precompile_fn, *args, **kwargs
             )
 
+    def post_compile(*args: Any, **kwargs: Any) -> Any:
+        """A graph from the host's cache reaches no other hook, and we must say that we are on."""
+        if settings.host_switch() and module.config.max_autotune:
+            session.finish()
+        return host_post_compile(*args, **kwargs)
+
     with (
+        shadowed(graph_class, post_compile=post_compile),
         shadowed(
             selector_class, make_precompile_fn=make_precompile_fn, do_autotuning=do_autotuning
         ),

@@ -87,11 +87,14 @@ def hooks(module: ModuleType, session: Session) -> Iterator[None]:
         def miss() -> None:
             raise _NotOnDiskError
 
-        if not session.is_auditing:
-            with suppress(_NotOnDiskError):
-                return host_disk(tuner, tuning_key, configs, miss)
-        ours = _KeyPart(f"autotune-model {settings.host_switch()}")
-        return host_disk(tuner, tuning_key, [*configs, ours], bench_fn)
+        try:
+            if not session.is_auditing:
+                with suppress(_NotOnDiskError):
+                    return host_disk(tuner, tuning_key, configs, miss)
+            ours = _KeyPart(f"autotune-model {settings.host_switch()}")
+            return host_disk(tuner, tuning_key, [*configs, ours], bench_fn)
+        finally:
+            session.finish()  # With a warm cache, it says that we are on.
 
     with shadowed(
         host, prune_configs=prune_configs, _bench=_bench, check_disk_cache=check_disk_cache
@@ -106,6 +109,6 @@ def _may_search(tuner: Any, session: Session, op: str, meta: dict[str, Any]) -> 
     distributed = sys.modules.get("torch.distributed")
     is_grouped = distributed and distributed.is_available() and distributed.is_initialized()
     if tuner._do_bench and distributed and is_grouped and distributed.get_world_size() > 1:
-        session.ops[op].left_alone = "its do_bench may wait for other ranks"
+        session.leave_alone(op, "its do_bench may wait for other ranks")
         return False
     return True

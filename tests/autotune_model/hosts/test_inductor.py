@@ -96,7 +96,22 @@ def test_an_error_of_ours_costs_one_warning_and_the_stock_sweep(host, monkeypatc
     compile_and_check()
     assert len(host.timed) == len(host.generated)
     ours = [each for each in caplog.records if each.name.startswith("autotune_model")]
-    assert [each.levelno for each in ours] == [logging.WARNING]
+    assert [each.levelno for each in ours] == [logging.WARNING, logging.INFO]
+    assert "left to the host, as we failed with TypeError" in ours[-1].getMessage()
+
+
+def test_a_graph_from_the_hosts_cache_gets_one_line(host, caplog):
+    autotune_model.install()
+    compile_and_check()
+    autotune_model.uninstall()
+    autotune_model.install()
+    host.timed.clear()
+    caplog.clear()
+    for _ in range(2):
+        torch._dynamo.reset()
+        compile_and_check()
+    assert not host.timed
+    assert caplog.text.count("autotune-model is on, and Inductor had nothing to tune") == 1
 
 
 def test_uninstall_restores_the_host(host):

@@ -149,6 +149,26 @@ def test_our_picks_on_disk_serve_us_but_not_the_stock_tuner(kernel):
     assert launches() == 1
 
 
+def test_with_a_warm_cache_one_line_says_that_we_are_on(kernel, caplog):
+    call(kernel.tuned(cache_results=True))
+    autotune_model.uninstall()
+    autotune_model.install()
+    caplog.clear()
+    for _ in range(2):
+        call(kernel.tuned(cache_results=True))
+    assert caplog.text.count("autotune-model is on, and Triton had nothing to tune") == 1
+
+
+def test_a_users_timer_among_ranks_is_left_alone_and_named_once(kernel, monkeypatch, saved):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    for _ in range(2):
+        call(kernel.tuned())
+    assert len(kernel.tried()) == len(CONFIGS)
+    assert [op["left_alone"] for op in saved()["ops"]] == ["its do_bench may wait for other ranks"]
+
+
 def test_an_audit_sweeps_too(kernel, saved):
     autotune_model.install("audit")
     call(kernel.tuned())
