@@ -60,7 +60,7 @@ def cache_in(path: Path, text: str) -> Cache:
     if not text or text.isspace():  # No export is, so a copy has failed.
         raise InputError(f"{path} is empty")
     # An indented file is one JSON value, and its parser can say where it is broken.
-    whole = parse_json(path, text) if re.match(r"\s*\{[ \t\r]*\n", text) else _json_object(text)
+    whole = parse_json(path, text) if re.match(r"\s*\{[ \t\r]*\n", text) else json_object(text)
     if whole is None or "format" in whole:
         lines = lines_of(path, text) if whole is None else [json.dumps(whole)]
         contents = parse_entries(path, lines, MAX_DAMAGED_LINES, in_order=False)
@@ -72,7 +72,7 @@ def cache_in(path: Path, text: str) -> Cache:
     return Cache(path, host.entries(path.stat().st_mtime), host=host)
 
 
-def _json_object(text: str) -> dict[str, Any] | None:
+def json_object(text: str) -> dict[str, Any] | None:
     """None unless the text is one JSON object, and no more."""
     if len(text) > MAX_JSON_BYTES or not re.match(r"\s*\{", text):
         return None

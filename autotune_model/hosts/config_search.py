@@ -36,7 +36,8 @@ def search_configs(
     ``left_out`` are the configs that a shortlist cut. An audit times them after the bench's own.
     """
     problem = as_device_allows(problem, device)
-    began_s, count = time.perf_counter(), len(bench.candidates) + len(left_out)
+    every = [*bench.candidates, *left_out]
+    began_s, count = time.perf_counter(), len(every)
     search = search_of(session, device)
     try:
         trial, _ = search.run_trial(problem, bench.candidates, bench)
@@ -53,9 +54,7 @@ def search_configs(
     summary.timings += bench.timings
     summary.compiles += bench.compiles
     summary.estimated_sweep_s += max(search_s * count / len(latency_us), estimate_sweep_s())
-    belief, every = trial.belief, [*bench.candidates, *left_out]
-    if left_out:
-        belief = search.predictor.belief(problem, every)
+    belief = search.predictor.belief(problem, every) if left_out else trial.belief
     gains = belief.expected_gains(winner)
     if problem.is_gemm:
         gains *= fitting(device, problem, every)

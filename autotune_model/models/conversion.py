@@ -96,7 +96,8 @@ def _quantized(
         largest = [live_weight_and_bias(layer)[0].detach().abs().max().float() for layer in layers]
         amax = torch.stack([each.cpu() for each in largest])
         if ((amax == 0) | (amax * _MAX_SHARED_RATIO >= amax.max())).all():
-            scales |= {layer: nvfp4.global_scale_of(amax).to(_device_of(layer)) for layer in layers}
+            scale = nvfp4.global_scale_of(amax)
+            scales |= {layer: scale.to(_device_of(layer)) for layer in layers}
     replacements: dict[nn.Module, QuantizedModule] = {}
     by_weight: dict[int, NVFP4Linear] = {}
     for module in found.chosen:

@@ -1,10 +1,10 @@
 """Recorded Triton families as configs with no roofline, replayed one by one or in rounds."""
 
-from dataclasses import replace
 from functools import cache
 from random import Random
 
 from autotune_model.cost_models.predictor import Predictor
+from autotune_model.hosts.config_search import as_device_allows, gpu_or_cpu
 from autotune_model.hosts.configs import ConfigBench, candidate_of
 from autotune_model.measure.replay import read_recording, regret_percent
 from autotune_model.search import Search
@@ -22,10 +22,9 @@ def recorded_layers(family):
     for problem in recording.problems():
         recorded = recording.candidates(problem)
         configs = (dict(each.parameters) or dict(enumerate(each.sub_tactic)) for each in recorded)
-        sizes = (("N", problem.n), ("K", problem.k), *problem.sizes)
         layers.setdefault(layer_of(problem), []).append(
             (
-                replace(problem, n=0, k=0, sizes=sizes),
+                as_device_allows(problem, gpu_or_cpu(None)),  # A CPU has no roofline.
                 [
                     candidate_of(family, {str(name): v for name, v in each.items()})
                     for each in configs

@@ -1,16 +1,16 @@
 """Recorded expert layers, replayed as they are or under a model of the hosts' short timer."""
 
-import tempfile
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from autotune_model.cost_models.predictor import Predictor
-from autotune_model.measure.replay import read_recording, regret_percent
+from autotune_model.cost_models.tables import table_from_rows
+from autotune_model.measure.replay import Recording, regret_percent, replay
+from autotune_model.measure.scoring import summarize
 from autotune_model.search import Search
 from benchmarks.harness.held_out import DATA
 
@@ -24,27 +24,20 @@ FEW_TOKENS, FEW_TOKENS_SD, MANY_TOKENS_SD = 32, 0.015, 0.007
 def recorded_layers():
     """By (layer, dtype, most tokens)."""
     found = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for table in map(pq.read_table, sorted(DATA.glob("h100-fused-moe*.parquet"))):
-            layers = zip(table["layer"].to_pylist(), table["dtype"].to_pylist(), strict=True)
-            for layer, dtype in dict.fromkeys(layers):
-                rows = table.filter((pc.field("layer") == layer) & (pc.field("dtype") == dtype))
-                pq.write_table(rows, path := Path(folder, "layer.parquet"))
-                found[layer, dtype, pc.max(rows["m"]).as_py()] = read_recording(path)
+    for path in sorted(DATA.glob("h100-fused-moe*.parquet")):
+        table = pq.read_table(path)
+        layers = zip(table["layer"].to_pylist(), table["dtype"].to_pylist(), strict=True)
+        for layer, dtype in dict.fromkeys(layers):
+            rows = table.filter((pc.field("layer") == layer) & (pc.field("dtype") == dtype))
+            recording = Recording(table_from_rows(rows, path.name))
+            found[layer, dtype, pc.max(rows["m"]).as_py()] = recording
     return found
 
 
 def replayed(recording, constants=None):
     """Each timing costs one launch, and gives the recorded latency."""
-    problems, search = recording.problems(), _search(recording, constants)
-    regrets, timed_us = [], 0.0
-    for problem in problems:
-        candidates = recording.candidates(problem)
-        trial, winner = search.run_trial(problem, candidates, recording.bench(problem))
-        regrets.append(recording.regret(problem, candidates[winner]))
-        timed_us += sum(each.samples_us[0] for each in trial.timings)
-    share = timed_us / sum(map(recording.sweep_us, problems))
-    return {"kernel_time_percent": 100 * share, **regret_percent(regrets)}
+    summary = summarize(recording, replay(recording, _search(recording, constants)))
+    return {"kernel_time_percent": summary["kernel_time_percent"], **summary["regret_percent"]}
 
 
 def simulated(recording, constants=None, seed=0):
@@ -68,7 +61,7 @@ def _search(recording, constants):
 
 @dataclass
 class _NoisyBench:
-    recording: object
+    recording: Recording
     problem: object
     random: np.random.Generator
     spent_us: float = field(default=0.0, init=False)

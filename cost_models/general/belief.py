@@ -13,6 +13,7 @@ import numpy as np
 from autotune_model.cost_models.arrays import Floats, Ints
 from autotune_model.cost_models.general.constants import Constants
 from autotune_model.cost_models.general.likeness import MAX_PRECOMPUTED, Likeness
+from autotune_model.cost_models.learning.gaussian_process import expected_gain
 
 LEAST_NOISE_SD = 0.003  # No number of launches removes it.
 FIRST_NOISE_SD = 0.02
@@ -200,9 +201,7 @@ class WalkBelief:
 
     def gain_from_learning(self, ahead: Any, variance: Any) -> Any:
         """What a choice between two gains when their gap moves by Student's t of this variance."""
-        square = ahead * ahead
-        both = square + self.constants.tail * variance
-        return both / (2 * (2 * both - square) ** 0.5 + 1e-12) - abs(ahead) / 2
+        return expected_gain(-abs(ahead), self.constants.tail * variance + 1e-24)
 
     def next_walk(self) -> Walk:
         walk, solution = self._walk, self._solution

@@ -1,13 +1,15 @@
 """The Gaussian process. Points are columns of named features, and its covariance is data."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from autotune_model.cost_models.arrays import Floats, Ints
 
 EVERY = slice(None)
+
+_Gaps = TypeVar("_Gaps", float, Floats)
 
 # The rows of each name. A name may stand for several features, which then share a constant.
 Layout = Mapping[str, Sequence[int]]
@@ -122,7 +124,8 @@ class Conditioned:
         return self._gains.T[indices] @ self._across
 
 
-def expected_gain(ahead: Floats, variance: Floats) -> Floats:
+def expected_gain(ahead: _Gaps, variance: _Gaps) -> _Gaps:
     """The mean of a gap's positive part, under Student's t with 4 degrees of freedom."""
     both = ahead * ahead + variance
-    return (ahead + both / np.sqrt(both + variance)) * 0.5
+    gain: _Gaps = (ahead + both / (both + variance) ** 0.5) * 0.5
+    return gain

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from autotune_model.cli.caches import Cache, cache_in, is_host_cache, open_cache
+from autotune_model.cli.caches import Cache, cache_in, is_host_cache, json_object, open_cache
 from autotune_model.cli.labels import kind_of, layer_label
 from autotune_model.cli.text_table import printable
 from autotune_model.files.text import parse_json, read_text
@@ -91,8 +91,8 @@ def read_result(path: Path) -> Result:
     if path.is_dir():
         return _of_cache(open_cache(path))
     text = read_text(path)
-    # A benchmark's record also starts with its format, and then names its suite.
-    if re.match(r'\s*\{\s*"format"(?!:\s*\d+,\s*"suite")', text):
+    # Whatever has a summary is a result, though a benchmark's starts as our caches do.
+    if re.match(r'\s*\{\s*"format"', text) and "summary" not in (json_object(text) or {}):
         return _of_cache(cache_in(path, text))
     data = parse_json(path, text)
     if isinstance(data, dict) and "summary" not in data and is_host_cache(data):

@@ -47,13 +47,13 @@ class Selections:
         if key not in self._shortlists:
             predictor = search_of(self.session, device).predictor
             self._shortlists[key] = set(varied_best(predictor, problem, candidates, length))
-        dropped = {id(each) for i, each in enumerate(templates) if i not in self._shortlists[key]}
-        left_out = [each for i, each in enumerate(candidates) if i not in self._shortlists[key]]
-        for each in templates:
-            each.annotations.update(left_out=left_out, is_left_out=id(each) in dropped)
+        kept = self._shortlists[key]
+        left_out = [each for i, each in enumerate(candidates) if i not in kept]
+        for i, each in enumerate(templates):
+            each.annotations.update(left_out=left_out, is_left_out=i not in kept)
         if self.session.is_auditing:
             return configs
-        return [each for each in configs if id(each) not in dropped]
+        return [each for each in configs if not _is_left_out(each)]
 
     def start(
         self, selector: Any, op: str, inputs_key: str, choices: list[Any], precompile: Precompile
@@ -154,7 +154,7 @@ class _Selection:
 
 
 def _is_left_out(choice: Any) -> bool:
-    """Only an audit generates these."""
+    """Of a config, or its choice. Only an audit generates these."""
     return bool(choice.annotations.get("is_left_out"))
 
 
