@@ -126,7 +126,8 @@ class Session:
         """For a compiler, whose tuning has no end at which to say so."""
         if (op, reason) not in ((name, each.left_alone) for name, each in self._finished):
             self.ops[op].left_alone = reason
-            self.finish()
+            with self.guard(op):
+                self.finish()
 
     def wait(self) -> None:
         """Until all is saved."""

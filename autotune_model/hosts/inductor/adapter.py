@@ -119,7 +119,8 @@ def hooks(module: ModuleType, session: Session) -> Iterator[None]:
     def post_compile(*args: Any, **kwargs: Any) -> Any:
         """A graph from the host's cache reaches no other hook, and we must say that we are on."""
         if settings.host_switch() and module.config.max_autotune:
-            session.finish()
+            with session.guard():
+                session.finish()
         return host_post_compile(*args, **kwargs)
 
     with (

@@ -94,7 +94,8 @@ def hooks(module: ModuleType, session: Session) -> Iterator[None]:
             ours = _KeyPart(f"autotune-model {settings.host_switch()}")
             return host_disk(tuner, tuning_key, [*configs, ours], bench_fn)
         finally:
-            session.finish()  # With a warm cache, it says that we are on.
+            with session.guard():
+                session.finish()  # With a warm cache, it says that we are on.
 
     with shadowed(
         host, prune_configs=prune_configs, _bench=_bench, check_disk_cache=check_disk_cache

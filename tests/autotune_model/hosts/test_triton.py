@@ -159,6 +159,13 @@ def test_with_a_warm_cache_one_line_says_that_we_are_on(kernel, caplog):
     assert caplog.text.count("autotune-model is on, and Triton had nothing to tune") == 1
 
 
+def test_a_summary_that_cannot_be_written_does_not_stop_the_kernel(kernel, monkeypatch, caplog):
+    monkeypatch.setattr("autotune_model.tactics.settings.summaries_dir", lambda: 1 / 0)
+    call(kernel.tuned(cache_results=True))
+    assert kernel.launched
+    assert caplog.text.count("is standing aside") == 1
+
+
 def test_a_users_timer_among_ranks_is_left_alone_and_named_once(kernel, monkeypatch, saved):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
