@@ -19,7 +19,7 @@ PROBLEM = Problem(4, 1024, 2048)
 
 
 @pytest.mark.parametrize("name", [*LINES, "flashinfer"])
-def test_the_winner_is_found_by_our_timer_and_is_right(name, caplog, saved):
+def test_the_winner_is_found_in_few_timings_and_is_right(name, caplog, saved):
     if name == "flashinfer":
         pytest.importorskip("flashinfer.autotuner")
     operands = random_operands(PROBLEM, "cuda")
@@ -33,7 +33,8 @@ def test_the_winner_is_found_by_our_timer_and_is_right(name, caplog, saved):
         (summary,) = saved()["ops"]
     assert "standing aside" not in caplog.text
     assert not timings  # By the host's timer.
-    assert summary["problems"] == 3  # Not how many were tried: on a shared GPU, all rightly are.
+    assert summary["problems"] == 3
+    assert summary["tried"] < summary["tactics"] / 3  # A GPU that is shared widens the search.
     assert matches_reference(operands, host.runner(inputs, tactic=winner))
 
 

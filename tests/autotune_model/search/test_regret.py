@@ -18,7 +18,7 @@ def warm_ups(family, gpu="h100", tables="h100", effort="default"):
     return [warm_up(model, effort=effort) for model in models(family, gpu, tables)]
 
 
-# The targets in docs/benchmarks.md, with room for the misses that it lists.
+# Above the aims of 24 compiles with tables, and a p95 of 4% in 40 without: Triton misses those.
 @pytest.mark.parametrize("family", [BF16, TRITON, OURS])
 @pytest.mark.parametrize(
     ("case", "limits"),
